@@ -87,6 +87,9 @@ class TeamGradients(Gradients):
         self._marks: dict[Unit, Mark] = {}
         self._squares: dict[Unit, Callable[[], float]] = {}
 
+    def let_wait(self, unit: Unit, calls: int) -> None:
+        """Nothing waits: the reducers take fp32 sums."""
+
     def prefetch(self, unit: Unit) -> None:
         """Nothing to do: the reducer fetches earlier waves' shards itself, off the compute stream."""
 

@@ -85,7 +85,7 @@ class Kernels:
     """Changes only the modules that it is given, never transformers' classes or globals."""
 
     def __init__(self, device: torch.device, *, fused: bool, random: bool) -> None:
-        self._fused, self._random = fused, random
+        self.fused, self._random = fused, random
         self._anchor = torch.empty(0, device=device)
         functions: list[Callable[..., Any]] = [_forward, *_WRAPPERS.values()]
         self._compiled = {function: self.fuse(function) for function in functions}
@@ -97,19 +97,19 @@ class Kernels:
             logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)
 
     def fuse(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return torch.compile(function) if self._fused else function
+        return torch.compile(function) if self.fused else function
 
     def prepare_block(self, block: nn.Module) -> None:
-        if self._fused and is_dense(block):
+        if self.fused and is_dense(block):
             self._whole.add(block)
-        elif self._fused:
+        elif self.fused:
             self._fuse_parts(block)
         mlp = getattr(block, "mlp", None)
         if isinstance(mlp, nn.Module) and is_dense(mlp) and not self._random:
             self._mlps[block] = mlp
 
     def prepare_norm(self, norm: nn.Module) -> None:
-        if self._fused:
+        if self.fused:
             norm.forward = functools.partial(self._part, norm)
 
     def tile_mlps(self, tokens: int) -> None:
@@ -131,7 +131,7 @@ class Kernels:
             return self._compiled[_WRAPPERS[policy]](_forward, block, args, kwargs, self._anchor)
         # Compiled parts hide their attention from the selective checkpoint, so they recompute it. So does dropout:
         # an operator that is passed over draws no random numbers, and those after it would get the wrong ones.
-        selective = not self._fused and not self._random
+        selective = not self.fused and not self._random
         return (_WRAPPERS[policy] if selective else _recompute)(forward, block, args, kwargs, self._anchor)
 
     def _fuse_parts(self, module: nn.Module) -> None:

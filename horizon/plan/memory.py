@@ -130,7 +130,7 @@ class MemoryModel:
         sums = 0 if plan.hold_gradients else self._fp32
         # A tied head's sum waits for the embedding's share. An untied one's drains behind the first block.
         head_sum = head.gradient_bytes * (sums if costs.tied else 0)
-        block_state = 2 * self._block_weights + self._block_gradients * (2 + sums)
+        block_state = 2 * self._block_weights + self._block_gradients * (2 + sums + self.fused)
         # Held sums are made by the first wave's backward, and drained by the last one's.
         unmade, undrained = (
             plan.hold_gradients * shape.first,

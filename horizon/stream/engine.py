@@ -249,6 +249,8 @@ class _Step:
                 self.ahead.advance(1 - (len(visits) - 1) / max(count - 1, 1))
             if visit.site.kind == "block":
                 self.slots.bind(visit.unit)
+                if whole:
+                    self.gradients.let_wait(visit.unit, len(visit.calls))
             with self.streams.timeline.span("compute", f"backward {visit.site.name}"):
                 for task, graph in visit.calls:
                     self._retrace(task, graph)

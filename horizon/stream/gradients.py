@@ -3,8 +3,15 @@
 Note [Final gradients]
 The global norm must come from each unit's final gradient: after the last wave, and after every use of a tied weight.
 The squares of partial gradients do not add up to the square of their sum.
+
+Note [Adding at once]
+Adding each bf16 gradient to the sum as it comes moves 10 bytes an element. If a block is about to drain and has only a
+few micro-batches, its large gradients wait instead, and one fused kernel adds and rounds them, in the same order.
 """
 
+import functools
+from collections import defaultdict
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
@@ -17,11 +24,33 @@ from horizon.stream.transfers import Transfer, Transfers
 if TYPE_CHECKING:
     from horizon.model.template import Template
 
+MOST_WAITING = 4
+LEAST_WAITING_ELEMENTS = 1 << 20
+"""For a smaller tensor, calling compiled code costs more than it saves."""
+
+
+def add_up(out: Tensor, *terms: Tensor) -> None:
+    """`out` may be among the terms."""
+    out.copy_(sum(terms[1:], terms[0].float()))
+
+
+@functools.cache
+def _compiled_add_up() -> Callable[..., None]:
+    return torch.compile(add_up, dynamic=True)
+
+
+def fused_add_up(template: "Template") -> Callable[..., None] | None:
+    """Not on the CPU, whose compute stream is a thread: compiled code refuses to run while another thread compiles."""
+    return _compiled_add_up() if template.kernels.fused and template.device.type == "cuda" else None
+
 
 class Gradients:
     def __init__(self, template: "Template", store: Store, streams: Streams, transfers: Transfers) -> None:
         self._names, self._store, self._streams, self._transfers = template.names, store, streams, transfers
         self._sums: dict[str, Tensor] = {}
+        self._add_up = fused_add_up(template)
+        self._may_wait: set[str] = set()
+        self._waiting: dict[str, list[Tensor]] = defaultdict(list)
         self._partials: dict[Unit, Transfer] = {}
         self._drained: set[Unit] = set()
         self._norms: list[Tensor] = []
@@ -35,7 +64,9 @@ class Gradients:
 
     def add(self, parameter: Tensor, gradient: Tensor) -> None:
         name = self._names[parameter]
-        if name in self._sums:
+        if name in self._may_wait:
+            self._waiting[name].append(gradient.reshape(-1))
+        elif name in self._sums:
             self._sums[name].add_(gradient)
         else:
             self._sums[name] = gradient.to(torch.float32, copy=True)
@@ -47,6 +78,11 @@ class Gradients:
             self._sums[name] = torch.zeros(parameter.shape, dtype=torch.float32, device=parameter.device)
         return self._sums[name]
 
+    def let_wait(self, unit: Unit, calls: int) -> None:
+        """For a block that drains after these calls. See Note [Adding at once]."""
+        if self._add_up and calls <= MOST_WAITING:
+            self._may_wait = {e.spec.name for e in unit.trainable if e.spec.numel >= LEAST_WAITING_ELEMENTS}
+
     def prefetch(self, unit: Unit) -> None:
         """Start bringing back what an earlier wave drained."""
         if unit in self._drained and unit not in self._partials:
@@ -56,7 +92,9 @@ class Gradients:
         """Round the unit's sums once and send them to the store, after `reader`. See Note [Final gradients]."""
         if final:
             self.final.add(unit)
-        sums = {entry: self._sums.pop(entry.spec.name) for entry in unit.trainable if entry.spec.name in self._sums}
+        self._may_wait = set()
+        summed = [e for e in unit.trainable if e.spec.name in self._sums or e.spec.name in self._waiting]
+        sums = {e: (self._sums.pop(e.spec.name, None), self._waiting.pop(e.spec.name, [])) for e in summed}
         earlier = [entry for entry in unit.trainable if entry.spec.name in self.touched]
         if not sums and not (final and earlier):
             return
@@ -70,9 +108,8 @@ class Gradients:
 
         def round_sums() -> None:
             while sums:
-                entry, total = sums.popitem()
-                view = entry.view(buffer)
-                view.copy_(total.add_(view) if entry in earlier else total)
+                entry, (total, waiting) = sums.popitem()
+                self._round(entry.view(buffer), total, waiting, accumulate=entry in earlier)
             if final:
                 norms.extend(torch.linalg.vector_norm(entry.view(buffer), dtype=torch.float32) for entry in touched)
                 self._norms += norms
@@ -81,6 +118,13 @@ class Gradients:
 
         self._streams.compute.submit(f"round {unit.name}", round_sums)
         self._send(unit, buffer, norms, reader)
+
+    def _round(self, out: Tensor, total: Tensor | None, waiting: list[Tensor], *, accumulate: bool) -> None:
+        if self._add_up and waiting:
+            flat = out.view(-1)
+            self._add_up(flat, *([] if total is None else [total.reshape(-1)]), *waiting, *[flat] * accumulate)
+        elif total is not None:
+            out.copy_(total.add_(out) if accumulate else total)
 
     def _buffer_for(self, unit: Unit) -> Tensor:
         """It holds the earlier waves' gradient, if there is one."""

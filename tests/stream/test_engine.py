@@ -8,6 +8,7 @@ import torch
 
 from horizon import UsageError
 from horizon.model.template import Template
+from horizon.stream import gradients as summing
 from horizon.stream.engine import batch_seed
 from horizon.stream.graphs import Graph
 from horizon.stream.transfers import Transfers
@@ -48,6 +49,19 @@ def test_several_waves(device, model_type, hold_gradients):
         schedule = schedule_of(runtime, waves, hold_gradients=hold_gradients, cached_units=cached)
         result = runtime.run(schedule, weight_of(waves), train=True)
         assert_matches(runtime, result, model, plain_backward(model, waves))
+
+
+@pytest.mark.parametrize("hold_gradients", [False, True])
+def test_adding_at_once_gives_the_same_bits(monkeypatch, device, hold_gradients):
+    waves, found, calls = [BATCHES[:1], BATCHES], [], []
+    add_up = torch.compile(summing.add_up, dynamic=True) if device == "cuda" else summing.add_up
+    monkeypatch.setattr(summing, "LEAST_WAITING_ELEMENTS", 100)
+    with runtime_of(tiny_model("qwen3"), device, bf16=True, full_determinism=True) as runtime:
+        for fused in (None, lambda *terms: calls.append(add_up(*terms))):
+            monkeypatch.setattr(summing, "fused_add_up", lambda _, fused=fused: fused)
+            runtime.run(schedule_of(runtime, waves, hold_gradients=hold_gradients), weight_of(waves), train=True)
+            found.append([runtime.store.gradient(name).clone() for name in runtime.store.steps])
+    assert calls and all(map(torch.equal, *found))
 
 
 @pytest.mark.parametrize("policy", POLICIES)
