@@ -147,7 +147,8 @@ def assert_as_good_as_plain_bf16(config, device, batches, plain_batches):
     """Errors are measured from fp32. Fused kernels round elsewhere than plain ones, but not much more."""
     exact_model, bf16_model = plain_model(config, noise=0.04), plain_model(config, torch.bfloat16)
     bf16_model.load_state_dict(exact_model.state_dict())
-    loss, gradients = engine_step(config, exact_model, batches, ["recompute"], bf16=True, use_cpu=device == "cpu")
+    policies = ["recompute", "products"] if device == "cuda" else ["recompute"]
+    loss, gradients = engine_step(config, exact_model, batches, policies, bf16=True, use_cpu=device == "cpu")
     exact_loss, exact = plain_step(exact_model.to(device), plain_batches)
     plain_loss, plain = plain_step(bf16_model.to(device), plain_batches)
     assert abs(loss - exact_loss) <= max(3 * abs(plain_loss - exact_loss), 2e-3 * exact_loss)
