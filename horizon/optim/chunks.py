@@ -8,8 +8,7 @@ lies in RAM are made once and kept.
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,14 +23,16 @@ _Operands = tuple[Any, Any, dict[str, Any]]
 """A chunk's weights, gradients and state, as tensors or as arrays."""
 
 
-@dataclass(frozen=True)
-class Chunk:
+class Chunk(NamedTuple):
     entry: Entry
     span: slice
     coefficients: np.ndarray
     held: Tensor | None
     """Its unit's gradient, if that is on the device. It is freed with the unit's last chunk."""
     part: adamw.Part = "all"
+
+    def only(self, part: adamw.Part) -> "Chunk":
+        return Chunk(self.entry, self.span, self.coefficients, self.held, part)
 
 
 class ChunkUpdater:

@@ -11,7 +11,6 @@ import time
 from collections import Counter, deque
 from collections.abc import Container, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
@@ -124,8 +123,8 @@ class Updates:
             if chunk.entry.unit_index in later:
                 later[chunk.entry.unit_index].append(chunk)
             elif self.two_passes and self._updater.can_take_two_passes(chunk):
-                forward.append(replace(chunk, part="weights"))
-                moments.append(replace(chunk, part="moments"))
+                forward.append(chunk.only("weights"))
+                moments.append(chunk.only("moments"))
             else:
                 forward.append(chunk)
         # The first is the embedding, which a tied head reads before backward begins.

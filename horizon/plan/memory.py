@@ -1,6 +1,6 @@
 """The memory model: the most that a wave holds on the device, and what it leaves on the host."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
@@ -120,47 +120,74 @@ class MemoryModel:
         return elements * self.element_bytes + attention * (policy in ("attention", "products"))
 
     def stash_bytes(self, policies: Sequence[Policy], shape: WaveShape) -> int:
-        return policies.count("host") * shape.tokens * self.costs.hidden * self.element_bytes
+        return policies.count("host") * self._input_bytes(shape)
 
     def device_bytes(self, plan: Plan, shape: WaveShape, policies: Sequence[Policy]) -> int:
         """The largest of the wave's peaks: at the head, in each block's backward, and at either embedding."""
-        costs, head = self.costs, self.units[self.costs.head_unit]
-        layer_input = shape.tokens * costs.hidden * self.element_bytes
-        # Unless all sums are held anyway, a sum lives only until its unit drains.
-        sums = 0 if plan.hold_gradients else self._fp32
-        # A tied head's sum waits for the embedding's share. An untied one's drains behind the first block.
-        head_sum = head.gradient_bytes * (sums if costs.tied else 0)
-        block_state = 2 * self._block_weights + self._block_gradients * (2 + sums + self.fused)
-        # Held sums are made by the first wave's backward, and drained by the last one's.
-        unmade, undrained = (
-            plan.hold_gradients * shape.first,
-            plan.hold_gradients * shape.last * (plan.gradients == "host"),
-        )
         ahead = set(self.ahead_of(plan)) if shape.last else set()
-        ahead_state = sum(unit.gradient_bytes for unit in ahead) // self.element_bytes * AHEAD_STATE_BYTES
-        ahead_copies = sum(unit.weight_bytes + unit.gradient_bytes for unit in ahead)
+        peak = max(
+            self._table_weights + self._block_weights + self._gradients_bytes(plan, shape, self._blocks_sums),
+            self._at_head(plan, shape, policies),
+            *self._in_backward(plan, shape, policies, ahead),
+            self._at_embedding(plan, shape, ahead),
+        )
+        return int(self._fixed + peak)
+
+    def _gradients_bytes(self, plan: Plan, shape: WaveShape, before_bytes: int, after_bytes: int = 0) -> int:
+        """What outlasts a unit's backward, given the sums of the blocks before that unit and of those after it."""
+        if not plan.hold_gradients:
+            return self._waiting[plan.gradients]
+        # Held sums are made by the first wave's backward, and drained by the last one's.
+        drained = shape.last and plan.gradients == "host"
+        return self._all_sums - shape.first * before_bytes - drained * after_bytes
+
+    def _sum_bytes(self, plan: Plan, gradient_bytes: int) -> int:
+        """Unless all sums are held anyway, a unit's lives only until it drains."""
+        return 0 if plan.hold_gradients else gradient_bytes * self._fp32
+
+    def _ahead_state_bytes(self, ahead: set[Unit]) -> int:
+        return sum(unit.gradient_bytes for unit in ahead) // self.element_bytes * AHEAD_STATE_BYTES
+
+    def _input_bytes(self, shape: WaveShape) -> int:
+        return shape.tokens * self.costs.hidden * self.element_bytes
+
+    def _at_head(self, plan: Plan, shape: WaveShape, policies: Sequence[Policy]) -> float:
+        head, pairs = self.units[self.costs.head_unit], zip(self.costs.blocks, policies, strict=True)
+        saved = sum(shape.tokens * self.saved_bytes(block, policy, shape.row_tokens) for block, policy in pairs)
+        logits = min(plan.head_tokens, shape.batch_tokens) * self.costs.vocabulary * (2 * self.element_bytes)
+        activations = saved + 3 * self._input_bytes(shape) + logits * (1 if self.fused else 5)
+        gradients = self._sum_bytes(plan, head.gradient_bytes) + self._gradients_bytes(plan, shape, self._blocks_sums)
+        return activations + gradients + head.weight_bytes + self._block_weights
+
+    def _in_backward(
+        self, plan: Plan, shape: WaveShape, policies: Sequence[Policy], ahead: set[Unit]
+    ) -> Iterator[float]:
+        """One for each block, from the first, which backward reaches last."""
+        # Two slots; and a micro-batch's gradient, one that drains, and with fused kernels one more that waits.
+        steady = 2 * self._block_weights + self._block_gradients * (2 + self.fused)
+        # A tied head's sum waits for the embedding's share. An untied one's drains behind the first block.
+        head_bytes = self.costs.tied * self.units[self.costs.head_unit].gradient_bytes
+        steady += self._sum_bytes(plan, self._block_gradients + head_bytes)
+        ahead_state = self._ahead_state_bytes(ahead)
         copies = sum(2 * unit.gradient_bytes for unit in ahead.difference(self.tables))
         saved, sums_before = 0.0, 0
-        peak = float(self._table_weights + self._block_weights - unmade * self._blocks_sums)
-        for index, (block, policy) in enumerate(zip(costs.blocks, policies, strict=True)):
+        for index, (block, policy) in enumerate(zip(self.costs.blocks, policies, strict=True)):
             unit = self.units[block.name]
+            sums_after = self._blocks_sums - sums_before - unit.gradient_bytes * self._fp32
+            gradients = self._gradients_bytes(plan, shape, sums_before, sums_after)
             saved += shape.tokens * self.saved_bytes(block, policy, shape.row_tokens)
             # Inputs from the host come back a block ahead.
-            flowing = layer_input * (3 if policy == "host" else 1)
-            sums_after = self._blocks_sums - sums_before - unit.gradient_bytes * self._fp32
-            lasting: float = head_sum - unmade * sums_before - undrained * sums_after
-            lasting += ahead_state * (1 - index / len(policies)) + copies
-            peak = max(peak, saved + flowing + lasting + block_state + self._working_bytes(plan, shape, block, policy))
+            flowing = self._input_bytes(shape) * (3 if policy == "host" else 1)
+            activations = saved + flowing + self._working_bytes(plan, shape, block, policy)
+            yield steady + gradients + activations + ahead_state * (1 - index / len(policies)) + copies
             sums_before += unit.gradient_bytes * self._fp32
             copies -= 2 * unit.gradient_bytes * (unit in ahead)
-        logits = min(plan.head_tokens, shape.batch_tokens) * costs.vocabulary * (2 * self.element_bytes)
-        scoring = head.weight_bytes + logits * (1 if self.fused else 5)
-        at_head = saved + 3 * layer_input + self._block_weights + head.gradient_bytes * sums + scoring
-        at_head -= unmade * self._blocks_sums
-        at_embedding = layer_input + self._table_gradients * (2 + sums) + ahead_state + ahead_copies
-        at_embedding -= undrained * self._blocks_sums
-        gradients = self._all_sums if plan.hold_gradients else self._waiting[plan.gradients]
-        return int(self._fixed + gradients + max(peak, at_head, at_embedding))
+
+    def _at_embedding(self, plan: Plan, shape: WaveShape, ahead: set[Unit]) -> int:
+        """At the end of backward."""
+        own = 2 * self._table_gradients + self._sum_bytes(plan, self._table_gradients)
+        copies = self._ahead_state_bytes(ahead) + sum(unit.weight_bytes + unit.gradient_bytes for unit in ahead)
+        return self._input_bytes(shape) + own + copies + self._gradients_bytes(plan, shape, 0, self._blocks_sums)
 
     def _working_bytes(self, plan: Plan, shape: WaveShape, block: "BlockCost", policy: Policy) -> float:
         """What one micro-batch adds during the block's backward."""

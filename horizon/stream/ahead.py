@@ -42,16 +42,14 @@ class Ahead:
     def collect(self, slots: Slots, gradients: Gradients) -> dict[Unit, UnitCopy]:
         """Safe to use once the compute stream has finished. A unit that got no gradient is left out."""
         self.advance(1)
-        kinds, copies = self._store.layout.state_kinds, {}
+        copies = {}
         for unit, pieces in self._uploads.items():
-            state = [
-                (
-                    span,
-                    {kind: self._transfers.receive(upload).view(kinds[kind].dtype) for kind, upload in piece.items()},
-                )
-                for span, piece in pieces
-            ]
+            state = [(span, self._receive(piece)) for span, piece in pieces]
             if unit in gradients.kept:
                 copies[unit] = UnitCopy(slots.take(unit), gradients.kept[unit], state)
         self._uploads.clear()
         return copies
+
+    def _receive(self, piece: dict[str, Transfer]) -> dict[str, torch.Tensor]:
+        kinds = self._store.layout.state_kinds
+        return {kind: self._transfers.receive(upload).view(kinds[kind].dtype) for kind, upload in piece.items()}
