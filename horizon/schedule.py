@@ -8,6 +8,8 @@ from horizon.batch import Batch
 
 MAX_WAVE_BATCHES = 256
 """Each micro-batch of a wave has a thread."""
+MAX_WAITING_BATCHES = 4
+"""See Note [Adding at once]."""
 
 Policy = Literal["keep", "products", "attention", "recompute", "host"]
 """What a block holds from forward to backward: everything; its input and the outputs of its matrix products and

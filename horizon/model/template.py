@@ -61,6 +61,7 @@ class Template:
         self._versions: dict[str, int] = {}
         self.names = {tensor: name for name, tensor in self._tensors.items()}
         self.trainable = {site: [p for p in site.module.parameters() if p.requires_grad] for site in self.sites}
+        self._modules = list(model.modules())
         self._take_over_calls()
 
     def _take_over_calls(self) -> None:
@@ -75,6 +76,11 @@ class Template:
                 self.kernels.prepare_norm(module)
         # The model then adds its router loss to zero, with whichever coefficient and formula are its own.
         self.model.loss_function = lambda *args, **kwargs: torch.zeros((), device=self.device)
+
+    def set_training(self, training: bool) -> None:
+        # Setting every module's mode takes milliseconds, for which the GPU would idle between steps.
+        if any(module.training != training for module in self._modules):
+            self.model.train(training)
 
     def parameters(self, unit: Unit) -> list[Tensor]:
         return [self._tensors[entry.spec.name] for entry in unit.trainable]

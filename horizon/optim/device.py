@@ -22,16 +22,27 @@ def new_weights(unit: Unit, copy: UnitCopy, coefficients: Mapping[Entry, np.ndar
     weights, gradients = (
         buffer[: unit.gradient_bytes].view(torch.bfloat16) for buffer in (copy.weights, copy.gradients)
     )
-    entries = [entry for entry in unit.trainable if entry in coefficients]
+    runs = _runs(unit, coefficients, weights.itemsize)
     while copy.state:
         span, state = copy.state.pop()
-        for entry in entries:
-            first = entry.offset_bytes // weights.itemsize
-            start, stop = max(first, span.start), min(first + entry.spec.numel, span.stop)
+        for run, shared in runs:
+            start, stop = max(run.start, span.start), min(run.stop, span.stop)
             if start < stop:
                 own = {kind: values[start - span.start : stop - span.start] for kind, values in state.items()}
-                _update_weights(weights[start:stop], gradients[start:stop], own, coefficients[entry])
+                _update_weights(weights[start:stop], gradients[start:stop], own, shared)
     return copy.weights
+
+
+def _runs(unit: Unit, coefficients: Mapping[Entry, np.ndarray], element_bytes: int) -> list[tuple[slice, np.ndarray]]:
+    """Neighbours with the same coefficients share a kernel, because the device idles while these are launched."""
+    runs: list[tuple[slice, np.ndarray]] = []
+    for entry in (entry for entry in unit.trainable if entry in coefficients):
+        start = entry.offset_bytes // element_bytes
+        stop = start + entry.spec.numel
+        if runs and runs[-1][0].stop == start and runs[-1][1] is coefficients[entry]:
+            start = runs.pop()[0].start
+        runs.append((slice(start, stop), coefficients[entry]))
+    return runs
 
 
 def _update_weights(weights: Tensor, gradients: Tensor, state: dict[str, Tensor], coefficients: np.ndarray) -> None:

@@ -6,6 +6,7 @@ bytes a parameter instead of 26. The second works the same moments out again and
 the gradient after the unit's upload has gone ahead, so the unit's next drain has to wait for it.
 """
 
+import functools
 import threading
 import time
 from collections import Counter, deque
@@ -67,11 +68,11 @@ class Updates:
         self.wait()
         copies = copies or {}
         coefficients: dict[Entry, np.ndarray] = {}
+        coefficients_at = functools.cache(functools.partial(hyperparameters.coefficients, gradient_norm))
         for entry in self._store.layout.trainable:
             if (name := entry.spec.name) in touched:
                 self._store.steps[name] += 1
-                step = self._store.steps[name]
-                coefficients[entry] = hyperparameters.coefficients(gradient_norm, step, entry.spec.decays)
+                coefficients[entry] = coefficients_at(self._store.steps[name], entry.spec.decays)
         self._start(self._in_order(self._cut(coefficients, held), [unit.index for unit in copies]))
         self._new_weights = {unit: device.new_weights(unit, copy, coefficients) for unit, copy in copies.items()}
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
-from horizon.schedule import Policy
+from horizon.schedule import MAX_WAITING_BATCHES, Policy
 from horizon.store import Layout, Unit
 
 if TYPE_CHECKING:
@@ -38,6 +38,10 @@ class WaveShape:
     """Of its longest row."""
     first: bool = True
     last: bool = True
+
+    @property
+    def batches(self) -> int:
+        return -(-self.tokens // self.batch_tokens)
 
 
 @dataclass(frozen=True)
@@ -163,11 +167,13 @@ class MemoryModel:
         self, plan: Plan, shape: WaveShape, policies: Sequence[Policy], ahead: set[Unit]
     ) -> Iterator[float]:
         """One for each block, from the first, which backward reaches last."""
-        # Two slots; and a micro-batch's gradient, one that drains, and with fused kernels one more that waits.
-        steady = 2 * self._block_weights + self._block_gradients * (2 + self.fused)
+        # Two slots, a micro-batch's gradient and one that drains.
+        steady = 2 * self._block_weights + 2 * self._block_gradients
+        # The earlier micro-batches' gradients are in a sum, or wait. See Note [Adding at once].
+        waiting = (shape.batches - 1) * (self.fused and shape.batches <= MAX_WAITING_BATCHES)
+        steady += max(self._sum_bytes(plan, self._block_gradients), waiting * self._block_gradients)
         # A tied head's sum waits for the embedding's share. An untied one's drains behind the first block.
-        head_bytes = self.costs.tied * self.units[self.costs.head_unit].gradient_bytes
-        steady += self._sum_bytes(plan, self._block_gradients + head_bytes)
+        steady += self.costs.tied * self._sum_bytes(plan, self.units[self.costs.head_unit].gradient_bytes)
         ahead_state = self._ahead_state_bytes(ahead)
         copies = sum(2 * unit.gradient_bytes for unit in ahead.difference(self.tables))
         saved, sums_before = 0.0, 0

@@ -77,8 +77,7 @@ class TimeModel:
         return first, first * (1 + plan.two_passes) + later * _AHEAD_FACTOR
 
     def wave(self, plan: Plan, shape: WaveShape, policies: Sequence[Policy], ahead: Sequence[Unit]) -> StepTime:
-        costs, machine = self._costs, self._hardware
-        batches = -(-shape.tokens // shape.batch_tokens)
+        costs, machine, batches = self._costs, self._hardware, shape.batches
         attended = shape.row_tokens + _ATTENTION_START_TOKENS * machine.on_gpu
         attention = shape.tokens * costs.attention_flops(attended) / machine.attention_flops
         layer_input = shape.tokens * costs.hidden * self._element_bytes

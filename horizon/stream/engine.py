@@ -78,7 +78,7 @@ class Engine:
 
     def run(self, schedule: Schedule, objective: Objective, *, train: bool, seed: Sequence[int] = (0,)) -> StepResult:
         """One step's forward pass and, if `train`, its backward. It changes no weights, so it can be tried again."""
-        self.template.model.train(train)
+        self.template.set_training(train)
         if schedule.mlp_tokens:
             self.template.kernels.tile_mlps(schedule.mlp_tokens)
         with torch.set_grad_enabled(train), torch.autograd.set_multithreading_enabled(False), self.route.attempt():
@@ -121,9 +121,10 @@ class _Step:
                 if self.train and unit not in self.gradients.final:
                     self._drain(unit, final=True)
                     self.transfers.retire_drains()
-            self.transfers.finish_drains()
             copies = self.ahead.collect(self.slots, self.gradients)
             self.slots.release_all()
+            self.transfers.finish_drains()
+            self.streams.timeline.read()
             self.streams.compute.finish()
         loss = float(torch.stack(self.losses).double().sum()) if self.losses else 0.0
         scores = [self.log_probabilities[task] for task in self.tasks]

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from horizon.schedule import MAX_WAITING_BATCHES
 from horizon.store import Store, Unit
 from horizon.stream.streams import Mark, Streams
 from horizon.stream.transfers import Transfer, Transfers
@@ -24,7 +25,6 @@ from horizon.stream.transfers import Transfer, Transfers
 if TYPE_CHECKING:
     from horizon.model.template import Template
 
-MOST_WAITING = 4
 LEAST_WAITING_ELEMENTS = 1 << 20
 """For a smaller tensor, calling compiled code costs more than it saves."""
 
@@ -80,7 +80,7 @@ class Gradients:
 
     def let_wait(self, unit: Unit, calls: int) -> None:
         """For a block that drains after these calls. See Note [Adding at once]."""
-        if self._add_up and calls <= MOST_WAITING:
+        if self._add_up and calls <= MAX_WAITING_BATCHES:
             self._may_wait = {e.spec.name for e in unit.trainable if e.spec.numel >= LEAST_WAITING_ELEMENTS}
 
     def prefetch(self, unit: Unit) -> None:

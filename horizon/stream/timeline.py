@@ -1,6 +1,7 @@
 """When each lane was busy, on the host's clock, measured without making any stream wait."""
 
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -18,27 +19,42 @@ class Span(NamedTuple):
 class Timeline:
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
-        self._pending: list[tuple[str, str, Any, Any]] = []
+        self._unread: deque[tuple[str, str, Any, Any]] = deque()
+        self._read: list[Span] = []
+        self._origin: Any = None
+        """On a GPU, the event from which the spans that have been read are timed."""
 
     @contextmanager
     def span(self, lane: str, label: str) -> Iterator[None]:
         """Time what the block puts on the current stream."""
         start = self._now()
         yield
-        self._pending.append((lane, label, start, self._now()))
+        self._unread.append((lane, label, start, self._now()))
+
+    def read(self) -> None:
+        """Follow the compute stream to its last span, reading all that have ended, so `collect` has little left."""
+        for _ in range(len(self._unread)):
+            lane, label, start, end = self._unread.popleft()
+            if self._on_gpu:
+                if lane == "compute":
+                    end.synchronize()
+                elif not end.query():
+                    self._unread.append((lane, label, start, end))
+                    continue
+                self._origin = self._origin or start
+                start, end = (self._origin.elapsed_time(event) / 1000 for event in (start, end))
+            self._read.append(Span(lane, label, start, end))
 
     def collect(self) -> list[Span]:
         """The spans since the last call. Every stream must be idle."""
-        pending, self._pending = self._pending, []
-        if not self._on_gpu:
-            return [Span(*span) for span in pending]
+        self.read()
+        spans, origin, self._read, self._origin = self._read, self._origin, [], None
+        if origin is None:
+            return spans
         anchor = self._now()
         anchor.synchronize()
-        anchor_seconds = time.perf_counter()
-        return [
-            Span(lane, label, *(anchor_seconds - event.elapsed_time(anchor) / 1000 for event in events))
-            for lane, label, *events in pending
-        ]
+        origin_seconds = time.perf_counter() - origin.elapsed_time(anchor) / 1000
+        return [Span(lane, label, origin_seconds + start, origin_seconds + end) for lane, label, start, end in spans]
 
     def _now(self) -> Any:
         if not self._on_gpu:

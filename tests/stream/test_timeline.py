@@ -1,0 +1,21 @@
+import time
+
+from tests.engine_helpers import batch_of, runtime_of, schedule_of, weight_of
+from tests.helpers import random_rows, tiny_model
+
+CLOCK_ERROR_SECONDS = 0.05
+
+
+def test_each_step_has_its_own_spans_in_order_on_the_hosts_clock(device):
+    waves = [[batch_of(random_rows(2))]]
+    with runtime_of(tiny_model("qwen3"), device) as runtime:
+        names = [site.name for site in runtime.template.sites]
+        for _ in range(2):
+            started = time.perf_counter()
+            runtime.run(schedule_of(runtime, waves, ["recompute"]), weight_of(waves), train=True)
+            spans = sorted(runtime.streams.timeline.collect(), key=lambda span: span.start_seconds)
+            ended = time.perf_counter()
+            assert [s.label for s in spans if s.label.startswith("forward")] == [f"forward {name}" for name in names]
+            assert sorted(s.label for s in spans if s.lane == "drain") == sorted(runtime.template.units)
+            assert all(started - CLOCK_ERROR_SECONDS < s.start_seconds <= s.end_seconds < ended for s in spans)
+            assert runtime.streams.timeline.collect() == []
