@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from horizon.store.layout import ALIGNMENT, SPAN_ELEMENTS, Layout
-from horizon.store.scratch import PAGE_BYTES, Buffers, ScratchFile, whole_pages
+from horizon.store.layout import SPAN_ELEMENTS, Layout
+from horizon.store.scratch import PAGE_BYTES, Buffers, ScratchFile, page_start, whole_pages
 from horizon.store.store import Store
 
 DISK_THREADS = 8
@@ -41,7 +41,8 @@ class DiskStore(Store):
         self._places: dict[str, _Place] = {}
         arena_elements = file_bytes = 0
         for entry in layout.trainable:
-            padded = -(-entry.spec.numel // ALIGNMENT) * ALIGNMENT
+            padded = entry.spec.padded_numel
+            # Memory's share of all tensors so far, so that what one loses by rounding down goes to the next.
             room = (entry.state_offset + padded) * (layout.state_bytes - disk_bytes) // layout.state_bytes
             room = max(room - arena_elements, 0)
             in_memory = padded if padded <= room else room // SPAN_ELEMENTS * SPAN_ELEMENTS
@@ -76,21 +77,23 @@ class DiskStore(Store):
             key: [kind.size_bytes(element - place.in_memory) for element in (start, stop)]
             for key, kind in wanted.items()
         }
-        sizes = [whole_pages(end) - begin // PAGE_BYTES * PAGE_BYTES for begin, end in ranges.values()]
+        sizes = [whole_pages(end) - page_start(begin) for begin, end in ranges.values()]
+        # What follows a tensor's last element in its page is no one's, so that page is written whole.
+        ends_tensor = stop == self.layout.entries[name].spec.numel
         with self._buffers.borrow(sum(sizes)) as buffer:
             state, writes = {}, []
             for (key, (begin, end)), pages in zip(ranges.items(), buffer.split(sizes) if sizes else (), strict=True):
-                origin = begin // PAGE_BYTES * PAGE_BYTES
-                skipped = max(origin, 0)
-                self._file.read(place.file_offsets[key] + skipped, tail := pages[skipped - origin :])
+                origin = page_start(begin)
+                first_read = max(origin, 0)
+                file_offset, file_pages = place.file_offsets[key] + first_read, pages[first_read - origin :]
+                self._file.read(file_offset, file_pages)
                 state[key] = pages[begin - origin : end - origin].view(wanted[key].dtype)
                 state[key][: len(in_arenas[key])] = in_arenas[key]
-                # What follows a tensor's last element in its page is no one's, so that page is written whole.
-                last = None if stop == self.layout.entries[name].spec.numel else end - skipped
-                writes.append((place.file_offsets[key] + skipped, tail, slice(max(begin, 0) - skipped, last)))
+                changed = slice(max(begin, 0) - first_read, None if ends_tensor else end - first_read)
+                writes.append((file_offset, file_pages, changed))
             yield state
             if write:
                 for key, values in in_arenas.items():
                     values.copy_(state[key][: len(values)])
-                for arguments in writes:
-                    self._file.write(*arguments)
+                for file_offset, file_pages, changed in writes:
+                    self._file.write(file_offset, file_pages, changed)

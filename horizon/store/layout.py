@@ -12,10 +12,6 @@ SPAN_ELEMENTS = 4 << 20
 """Optimizer state is asked for in spans of at most this many elements, so that it need not all be in memory."""
 
 
-def _padded(elements: int) -> int:
-    return -(-elements // ALIGNMENT) * ALIGNMENT
-
-
 @dataclass(frozen=True)
 class TensorHeader:
     """A tensor without its values."""
@@ -39,6 +35,11 @@ class TensorSpec(TensorHeader):
 
     trainable: bool
     decays: bool = False
+
+    @property
+    def padded_numel(self) -> int:
+        """The room that it takes in an arena."""
+        return -(-self.numel // ALIGNMENT) * ALIGNMENT
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ class Unit:
 
     @property
     def state_elements(self) -> int:
-        return sum(_padded(entry.spec.numel) for entry in self.trainable)
+        return sum(entry.spec.padded_numel for entry in self.trainable)
 
 
 class Layout:
@@ -131,11 +132,10 @@ class Layout:
         weight_bytes = gradient_bytes = 0
         for spec in sorted(specs, key=lambda spec: not spec.trainable):
             entries.append(Entry(spec, len(self.units), weight_bytes, self.state_elements))
-            padded = _padded(spec.numel)
-            weight_bytes += padded * spec.dtype.itemsize
+            weight_bytes += spec.padded_numel * spec.dtype.itemsize
             if spec.trainable:
                 gradient_bytes = weight_bytes
-                self.state_elements += padded
+                self.state_elements += spec.padded_numel
         weights = slice(self.weight_bytes, self.weight_bytes + weight_bytes)
         gradients = slice(self.gradient_bytes, self.gradient_bytes + gradient_bytes)
         self.units.append(Unit(len(self.units), name, tuple(entries), weights, gradients))

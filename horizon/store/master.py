@@ -73,10 +73,12 @@ def as_array(tensor: torch.Tensor | np.ndarray) -> np.ndarray:
 
 
 def split(values: torch.Tensor, high: torch.Tensor, remainder: torch.Tensor) -> None:
-    """Values that are on a GPU are split there, and so cross to the host once, straight into the store."""
+    """Write fp32 `values`, from any device, as their two halves on the host."""
     if values.is_cpu:
         _split(as_array(values), as_array(high), as_array(remainder))
         return
+    # `split_halves` again, in torch, because Numba cannot read a GPU's memory. Weights that are drawn or given there
+    # so cross once, straight into the store, with no fp32 copy on the host. See Note [Rounding the master].
     bits, is_nan = values.view(torch.int32), values.isnan()
     high.view(torch.int16).copy_((torch.where(is_nan, bits | 0x400000, bits + 0x8000) >> 16).to(torch.int16))
     remainder.copy_(bits.masked_fill(is_nan, 0).to(torch.int16))

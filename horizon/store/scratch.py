@@ -33,6 +33,10 @@ def whole_pages(size_bytes: int) -> int:
     return -(-size_bytes // PAGE_BYTES) * PAGE_BYTES
 
 
+def page_start(offset_bytes: int) -> int:
+    return offset_bytes // PAGE_BYTES * PAGE_BYTES
+
+
 def free_bytes(folder: str) -> int:
     """The room in `offload.disk_path`. The folder is made only when it is first used."""
     if not hasattr(os, "O_DIRECT"):
@@ -80,15 +84,15 @@ class ScratchFile:
         """Write the `changed` bytes of whole pages."""
         start, stop, _ = changed.indices(len(pages))
         first = min(whole_pages(start), stop)
-        last = max(stop // PAGE_BYTES * PAGE_BYTES, first)
+        last = max(page_start(stop), first)
         self._write_pages(offset_bytes + first, pages[first:last])
         for begin, end in ((start, first), (last, stop)):
             if begin < end:
-                page_start = begin // PAGE_BYTES * PAGE_BYTES
+                origin = page_start(begin)
                 with self._lock:
-                    self.read(offset_bytes + page_start, self._page)
-                    self._page[begin - page_start : end - page_start] = pages[begin:end]
-                    self._write_pages(offset_bytes + page_start, self._page)
+                    self.read(offset_bytes + origin, self._page)
+                    self._page[begin - origin : end - origin] = pages[begin:end]
+                    self._write_pages(offset_bytes + origin, self._page)
 
     def close(self) -> None:
         self._file.close()

@@ -10,9 +10,6 @@ from horizon.store import master
 from horizon.store.arena import Arena
 from horizon.store.layout import SPAN_ELEMENTS, Kind, Layout, Unit
 
-_SLICE_ELEMENTS = SPAN_ELEMENTS
-"""Conversions work on this many elements at a time, so that none needs a second copy of a large tensor."""
-
 
 @dataclass
 class UnitCopy:
@@ -100,7 +97,8 @@ class Store:
     def write(self, name: str, values: torch.Tensor, start: int = 0) -> None:
         """Set the master from flat element `start` on. A master keeps fp32, fp16 and bf16 values exactly."""
         entry = self.layout.entries[name]
-        for part in values.detach().reshape(-1).split(_SLICE_ELEMENTS):
+        # A span at a time, so that converting a large tensor needs no second copy of it.
+        for part in values.detach().reshape(-1).split(SPAN_ELEMENTS):
             span = slice(start, start + part.numel())
             weight = self.weight(name).view(-1)[span]
             if self.layout.is_split(entry):
@@ -114,8 +112,8 @@ class Store:
         """The master in `dtype`, as consecutive flat slices. A slice may be a view of the store."""
         entry = self.layout.entries[name]
         weight = self.weight(name).view(-1)
-        for start in range(0, entry.spec.numel, _SLICE_ELEMENTS):
-            span = slice(start, start + _SLICE_ELEMENTS)
+        for start in range(0, entry.spec.numel, SPAN_ELEMENTS):
+            span = slice(start, start + SPAN_ELEMENTS)
             if self.layout.is_split(entry) and dtype != torch.bfloat16:
                 with self.state(name, span, ["remainder"]) as state:
                     values = master.join(weight[span], state["remainder"])
