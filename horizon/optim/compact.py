@@ -24,7 +24,6 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic, overload
 from numpy import int8, int16, int32, uint32, uint64
-from torch import Tensor
 
 from horizon.optim.adamw import adam_step, unpack
 from horizon.store.layout import ALIGNMENT
@@ -44,8 +43,10 @@ _GOLDEN = -0x61C88647
 """2**32 over the golden ratio, modulo 2**32. Its multiples spread evenly."""
 _LINE_BYTES = 64
 _DROPPED_BITS = 20
+"""Of fp32's 23 mantissa bits. See Note [Eight-bit moments]."""
 _DROPPED = (1 << _DROPPED_BITS) - 1
 _UNSIGNED = 0x7FFFFFFF >> _DROPPED_BITS
+"""Of the bits that are kept, all but the sign."""
 
 
 def noise_at(seed: int, name: str, step: int, element: int) -> np.int32:
@@ -74,6 +75,7 @@ def _prefetch(typing_context: Any, address: Any) -> Any:
         pointer, number = context.get_value_type(numba.types.voidptr), context.get_value_type(numba.int32)
         form = ir.FunctionType(ir.VoidType(), [pointer, number, number, number])
         function = cgutils.get_or_insert_function(builder.module, form, "llvm.prefetch.p0")
+        # For reading, into every level of the cache, as data.
         builder.call(function, [builder.inttoptr(arguments[0], pointer), number(0), number(3), number(1)])
         return context.get_dummy_value()
 
@@ -195,8 +197,8 @@ def _update_8bit(
             second[i] = size
 
 
-def update(weights: Tensor, gradients: Tensor, state: dict[str, Tensor], coefficients: np.ndarray, noise: Any) -> None:
-    """Update flat host tensors in place, without the GIL. They start on a block, whose first element has `noise`."""
+def update(weights: Any, gradients: Any, state: dict[str, Any], coefficients: np.ndarray, noise: Any) -> None:
+    """As `adamw.update`. The operands start on a block, whose first element has `noise`."""
     arrays = {kind: as_array(values) for kind, values in state.items()}
     tensors, moments = (as_array(weights), as_array(gradients)), (arrays["exp_avg"], arrays["exp_avg_sq"])
     if "exp_avg_base" in state:

@@ -17,7 +17,7 @@ class GradientRing:
 
     @contextmanager
     def fetch(self, chunk: Tensor) -> Iterator[Tensor]:
-        """The device must have finished computing `chunk`, and may free it as soon as this has begun."""
+        """The device must have finished computing `chunk`, which may be freed once the block is entered."""
         with self._buffers.borrow(chunk.nbytes) as buffer:
             if self._stream:
                 torch.cuda.set_stream(self._stream)
