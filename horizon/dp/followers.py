@@ -18,7 +18,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from horizon.dp.launch import LOOPBACK, STORE_TIMEOUT, Seat
+from horizon.dp.launch import BOARD_TIMEOUT, LOOPBACK, Seat
 from horizon.errors import HorizonError, UsageError
 from horizon.machine import usable_cores
 
@@ -34,7 +34,7 @@ class Followers:
         listener = socket.create_server((LOOPBACK, 0))
         port = listener.getsockname()[1]
         board = dist.TCPStore(
-            LOOPBACK, port, None, True, STORE_TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
+            LOOPBACK, port, None, True, BOARD_TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
         )
         threads = {"OMP_NUM_THREADS": str(max(1, usable_cores() // size))}
         environment = threads | dict(os.environ) | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
@@ -62,6 +62,7 @@ class Followers:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
         for process in processes:
+            # Leaving the block closes its pipe and reaps it.
             with suppress(BrokenPipeError), process:
                 pass
 
@@ -97,7 +98,7 @@ def follow(build: Callable[..., Any]) -> None:
 
     try:
         arguments = dill.loads(pickle.load(sys.stdin.buffer))
-        board = dist.TCPStore(LOOPBACK, port, timeout=STORE_TIMEOUT)
+        board = dist.TCPStore(LOOPBACK, port, timeout=BOARD_TIMEOUT)
         trainer = build(Seat(board, rank, size, size, obey=obey), **arguments)
         while True:
             message = pickle.load(sys.stdin.buffer)

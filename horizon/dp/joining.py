@@ -19,6 +19,7 @@ from horizon.store import Layout, Store
 from horizon.stream import Streams
 
 _given_seats: list[Seat] = []
+"""How `follow` hands a seat to `join`, past the trainer's constructor, whose arguments are public."""
 
 
 def join(args: TrainingArguments, program: str, arguments: Callable[[], dict[str, Any]]) -> Ranks:

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from horizon.dp.followers import Followers
 
 LOOPBACK = "127.0.0.1"
-STORE_TIMEOUT = timedelta(seconds=300)
+BOARD_TIMEOUT = timedelta(seconds=300)
+UNEQUAL_HOSTS = "The hosts have different numbers of ranks: give each the same --nproc-per-node"
 
 _meetings = itertools.count()
 
@@ -52,7 +53,7 @@ def seat_from_launcher(num_processes: int | None) -> Seat:
             "make them equal, or remove num_processes"
         )
     if not local_size or size % local_size or rank % local_size != local_rank:
-        raise UsageError("The hosts have different numbers of ranks: give each the same --nproc-per-node")
+        raise UsageError(UNEQUAL_HOSTS)
     # A launcher's board outlives restarts, and one script may make several trainers.
     prefix = f"horizon/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_meetings)}"
     return Seat(dist.PrefixStore(prefix, _launcher_board()), rank, size, local_size)
@@ -61,7 +62,7 @@ def seat_from_launcher(num_processes: int | None) -> Seat:
 @functools.cache
 def _launcher_board() -> dist.Store:
     try:
-        return next(dist.rendezvous("env://", timeout=STORE_TIMEOUT))[0]
+        return next(dist.rendezvous("env://", timeout=BOARD_TIMEOUT))[0]
     except (dist.DistError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise HorizonError(f"The ranks could not meet ({cause}): check MASTER_ADDR and MASTER_PORT") from error

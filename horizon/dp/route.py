@@ -87,7 +87,7 @@ class TeamRoute(Route):
         devices, streams = self._devices, self._streams
         multiple = devices.size * ALIGNMENT
         buffer = transfers.allocate(-(-len(weights) // multiple) * multiple)
-        self.on_any_rank([])
+        self.on_any_rank([])  # See Note [Agreeing first].
         after = [streams.compute.mark(), *([] if update is None else [update])]
         chunk_bytes = -(-4 * self._routes.chunk_elements // multiple) * multiple
         for chunk, source in zip(buffer.split(chunk_bytes), weights.split(chunk_bytes), strict=True):

@@ -58,6 +58,7 @@ def shared_store(team: Team, layout: Layout, **options: Any) -> Store:
         return arenas[-1]
 
     def touch(chunk: tuple[Entry, int]) -> None:
+        """Reading a byte of each page puts it on this rank's NUMA node."""
         entry, start = chunk
         name, numel = entry.spec.name, entry.spec.numel
         with store.state(name) as state:
@@ -94,7 +95,7 @@ class SharedUpdates(Updates):
         super().__init__(store, *options)
         self.share = frozenset(own_chunks(store.layout, team.local_rank, team.local_size))
         self._cpus, self._group = team.cpus, team.group("updates", team.on_host)
-        self._follower = ThreadPoolExecutor(1, "horizon-update-barrier")
+        self._barriers = ThreadPoolExecutor(1, "horizon-update-barrier")
         self._current: dict[Unit, Future[None]] = {}
         self._failure: BaseException | None = None
 
@@ -103,9 +104,9 @@ class SharedUpdates(Updates):
             super().submit(touched, *arguments)
         units = [unit for unit in self._store.layout.units if any(e.spec.name in touched for e in unit.trainable)]
         own = super().update_of
-        self._current = {unit: self._follower.submit(self._follow, own(unit)) for unit in units}
+        self._current = {unit: self._barriers.submit(self._pass_barrier, own(unit)) for unit in units}
 
-    def _follow(self, own: Future[None] | None) -> None:
+    def _pass_barrier(self, own: Future[None] | None) -> None:
         # After a failure, one more barrier would pass for the one that was missed.
         if self._failure is not None:
             raise self._failure
@@ -127,5 +128,5 @@ class SharedUpdates(Updates):
 
     def close(self) -> None:
         # The other ranks may still want the store, so this rank's share is finished first.
-        self._follower.shutdown()
+        self._barriers.shutdown()
         super().close()

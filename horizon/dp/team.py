@@ -15,7 +15,7 @@ from horizon.config import TrainingArguments
 from horizon.dp import placement
 from horizon.dp.followers import pickled
 from horizon.dp.group import Group
-from horizon.dp.launch import Seat
+from horizon.dp.launch import UNEQUAL_HOSTS, Seat
 from horizon.dp.ranks import Ranks
 from horizon.dp.watch import Watch
 from horizon.errors import HorizonError, UsageError
@@ -28,12 +28,15 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _SHARED_GPU_USABLE = 0.9
+"""The part of a GPU's free memory that the ranks which share it divide."""
 _START_SECONDS = 300
 """The least time that ranks are given to start, whatever `ddp_timeout` is."""
 
 
 @dataclasses.dataclass
 class _Call:
+    """Rank 0 gives this to a gather in place of its value: the others make the call, and then gather again."""
+
     message: bytes
 
 
@@ -43,8 +46,7 @@ class Team(Ranks):
     def __init__(self, seat: Seat, args: TrainingArguments) -> None:
         self._seat, self._timeout = seat, timedelta(seconds=args.ddp_timeout)
         self.rank, self.size, self.local_size = seat.rank, seat.size, seat.local_size
-        self.host, self.local_rank = divmod(self.rank, self.local_size)
-        self.hosts = self.size // self.local_size
+        self.local_rank, self.hosts = self.rank % self.local_size, self.size // self.local_size
         self.on_host = range(self.rank - self.local_rank, self.rank - self.local_rank + self.local_size)
         self.across_hosts = range(self.local_rank, self.size, self.local_size)
         self._groups: dict[str, Group] = {}
@@ -71,7 +73,7 @@ class Team(Ranks):
         self.everyone = self.group("all", range(self.size))
         pids, local_sizes = zip(*self.gather((os.getpid(), self.local_size)), strict=True)
         if len(set(local_sizes)) > 1:
-            raise UsageError("The hosts have different numbers of ranks: give each the same --nproc-per-node")
+            raise UsageError(UNEQUAL_HOSTS)
         self._watch.neighbours = {rank: psutil.Process(pids[rank]) for rank in self.on_host if rank != self.rank}
 
     def _place(self, args: TrainingArguments) -> None:

@@ -15,7 +15,8 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from dataclasses import asdict, dataclass, field
+from typing import NamedTuple
 
 import psutil
 import torch.distributed as dist
@@ -35,6 +36,36 @@ _CALLER_GRACE_SECONDS = 15.0
 _VERDICT = "verdict"
 
 
+class _Wait(NamedTuple):
+    members: Sequence[int]
+    since_seconds: float
+
+
+class _Failure(NamedTuple):
+    collectives: int
+    """How many the rank had entered in the group of all ranks."""
+    text: str
+
+
+@dataclass(frozen=True)
+class _Pulse:
+    """What a rank posts on the board."""
+
+    beat: int = 0
+    entered: dict[str, int] = field(default_factory=dict)
+    excused: bool = False
+    failure: _Failure | None = None
+
+    @staticmethod
+    def parse(posted: bytes) -> "_Pulse":
+        fields = json.loads(posted)
+        return _Pulse(**fields | {"failure": fields["failure"] and _Failure(*fields["failure"])})
+
+    def cause(self, rank: int, otherwise: str = "") -> str:
+        """A rank's own account of its end is better than what can be seen from outside."""
+        return f"Rank {rank} failed ({self.failure.text})" if self.failure else f"Rank {rank} {otherwise}"
+
+
 class Watch:
     """See Note [Who is waited for]."""
 
@@ -48,11 +79,15 @@ class Watch:
         self.excused = False
         """While set, this rank does something that the others must wait for however long it takes."""
         self._entered: Counter[str] = Counter()
-        self._waits: dict[str, tuple[Sequence[int], float]] = {}
-        self._failure: tuple[int, str] | None = None
+        self._waits: dict[str, _Wait] = {}
+        self._failure: _Failure | None = None
         self._broken: tuple[str, float] | None = None
-        self._heard: dict[int, tuple[int, float]] = {}
-        self._excused_seconds = 0.0
+        """The first error that a collective raised, and when."""
+        self._last_beats: dict[int, int] = {}
+        self._heard_at_seconds: dict[int, float] = {}
+        """When each rank's beat was last seen to change."""
+        self._excused_at_seconds = 0.0
+        """When another rank was last heard to be excused. Time-outs count from then."""
         self._beats, self._board_gone = 0, False
         self._closed, self._decided = threading.Event(), threading.Event()
         self._post()
@@ -67,7 +102,7 @@ class Watch:
         if self.verdict or self._closed.is_set():
             raise HorizonError(self.verdict or "This trainer's ranks were closed: make a new Trainer")
         self._entered[group] += 1
-        self._waits[group] = members, time.monotonic()
+        self._waits[group] = _Wait(members, time.monotonic())
         try:
             yield
         except RuntimeError as error:
@@ -86,7 +121,7 @@ class Watch:
         """Tell the ranks that will wait for this one why it does not come."""
         kind = "" if isinstance(error, HorizonError) else type(error).__name__
         text = ": ".join(filter(None, [kind, str(error).partition("\n")[0][:500]]))
-        self._failure = self._entered["all"], "".join(c if c.isprintable() else " " for c in text)
+        self._failure = _Failure(self._entered["all"], "".join(c if c.isprintable() else " " for c in text))
         with suppress(dist.DistError):
             self._post()
 
@@ -98,8 +133,8 @@ class Watch:
 
     def _post(self) -> None:
         self._beats += 1
-        pulse = {"beat": self._beats, "entered": dict(self._entered), "excused": self.excused, "failure": self._failure}
-        self._seat.board.set(f"pulse/{self._seat.rank}", json.dumps(pulse))
+        pulse = _Pulse(self._beats, dict(self._entered), self.excused, self._failure)
+        self._seat.board.set(f"pulse/{self._seat.rank}", json.dumps(asdict(pulse)))
 
     def _run(self) -> None:
         while not self.verdict:
@@ -119,7 +154,9 @@ class Watch:
 
     def _look(self) -> str | None:
         board, now = self._seat.board, time.monotonic()
-        waits = {group: wait for group, wait in self._waits.copy().items() if now - wait[1] > _SETTLE_SECONDS}
+        waits = {
+            group: wait for group, wait in self._waits.copy().items() if now - wait.since_seconds > _SETTLE_SECONDS
+        }
         needs_all = bool(self.running or waits or self._broken)
         try:
             if not self._board_gone:
@@ -135,12 +172,11 @@ class Watch:
         gone = next((rank for rank in self.neighbours if self._exit_of(rank)), None)
         return _with_advice("Rank 0 or its launcher is gone" if gone is None else f"Rank {gone} has died")
 
-    def _pulse(self, rank: int) -> dict[str, Any]:
+    def _pulse(self, rank: int) -> _Pulse:
         key, board = f"pulse/{rank}", self._seat.board
-        pulse = {"beat": 0, "entered": {}, "excused": False, "failure": None}
-        pulse |= json.loads(board.get(key)) if board.check([key]) else {}
-        if rank not in self._heard or self._heard[rank][0] != pulse["beat"]:
-            self._heard[rank] = pulse["beat"], time.monotonic()  # type: ignore[assignment]
+        pulse = _Pulse.parse(board.get(key)) if board.check([key]) else _Pulse()
+        if self._last_beats.get(rank) != pulse.beat:
+            self._last_beats[rank], self._heard_at_seconds[rank] = pulse.beat, time.monotonic()
         return pulse
 
     def _exit_of(self, rank: int) -> str | None:
@@ -155,24 +191,23 @@ class Watch:
     def _death(self) -> str | None:
         for rank in range(1, self._seat.size) if self._seat.followers else list(self.neighbours):
             if how := self._exit_of(rank):
-                failure = self._pulse(rank)["failure"]
-                return f"Rank {rank} failed ({failure[1]})" if failure else f"Rank {rank} {how}"
+                return self._pulse(rank).cause(rank, how)
         return None
 
-    def _laggard(self, waits: dict[str, tuple[Sequence[int], float]], now: float) -> str | None:
+    def _laggard(self, waits: dict[str, _Wait], now: float) -> str | None:
         pulses = {rank: self._pulse(rank) for members, _ in waits.values() for rank in members}
         for rank, pulse in pulses.items():
             # A failure that this rank shared is not one that it waits in vain behind.
-            if (failure := pulse["failure"]) and failure[0] > (self._failure[0] if self._failure else -1):
-                return f"Rank {rank} failed ({failure[1]})"
-            if pulse["excused"] and rank != self._seat.rank:
-                self._excused_seconds = max(self._excused_seconds, self._heard[rank][1])
+            if pulse.failure and pulse.failure.collectives > (self._failure.collectives if self._failure else -1):
+                return pulse.cause(rank)
+            if pulse.excused and rank != self._seat.rank:
+                self._excused_at_seconds = max(self._excused_at_seconds, self._heard_at_seconds[rank])
         for group, (members, since) in waits.items():
-            if now - max(since, self._excused_seconds) > self.timeout_seconds:
-                behind = [rank for rank in members if pulses[rank]["entered"].get(group, 0) < self._entered[group]]
+            if now - max(since, self._excused_at_seconds) > self.timeout_seconds:
+                behind = [rank for rank in members if pulses[rank].entered.get(group, 0) < self._entered[group]]
                 others = [rank for rank in members if rank != self._seat.rank]
                 # A rank that is behind may only be waiting, in another group, for one that is frozen.
-                frozen = [rank for rank in others if now - self._heard[rank][1] > _SETTLE_SECONDS]
+                frozen = [rank for rank in others if now - self._heard_at_seconds[rank] > _SETTLE_SECONDS]
                 rank = (frozen or behind or others)[0]
                 if rank in self.neighbours and frozen:
                     with suppress(psutil.Error):
@@ -184,9 +219,9 @@ class Watch:
         if not self._broken:
             return None
         for rank in range(self._seat.size):
-            failure = self._pulse(rank)["failure"]
-            if now - self._heard[rank][1] > _SILENCE_SECONDS:
-                return f"Rank {rank} failed ({failure[1]})" if failure else f"Rank {rank} has died or cannot be reached"
+            pulse = self._pulse(rank)
+            if now - self._heard_at_seconds[rank] > _SILENCE_SECONDS:
+                return pulse.cause(rank, "has died or cannot be reached")
         if now - self._broken[1] > 1.5 * _SILENCE_SECONDS:
             return f"Rank {self._seat.rank} lost contact with the others ({self._broken[0]})"
         return None
