@@ -39,38 +39,6 @@ class _SliceWriter(threading.local):
         self.write(name, part, offset + start)
 
 
-def check_shapes(skeleton: PreTrainedModel, shapes: Mapping[str, tuple[int, ...]]) -> None:
-    """Refuse weights that would leave a parameter unfilled or that have a wrong shape."""
-    state, names = skeleton.state_dict(), store_names(skeleton)
-    for name, shape in shapes.items():
-        if name in state and shape != state[name].shape:
-            raise UsageError(
-                f"{name} has the shape {list(shape)} in the weights and {list(state[name].shape)} by the config: "
-                f"use the config that belongs to these weights"
-            )
-    filled = {names[name] for name in shapes if name in names}
-    missing = [name for name, _ in skeleton.named_parameters() if names[name] not in filled]
-    if missing:
-        more = f" and {len(missing) - 1} more parameters" if len(missing) > 1 else ""
-        raise UsageError(
-            f"the weights lack {missing[0]}{more} of {type(skeleton).__name__}: "
-            f"use a whole language model and the config that belongs to it"
-        )
-
-
-def check_routes(skeleton: PreTrainedModel, routes: Sequence[Route]) -> None:
-    state = skeleton.state_dict()
-    for route in routes:
-        if any(name in state and state[name].is_floating_point() for name in route.shapes):
-            for tensor in route.tensors:
-                if not tensor.dtype.is_floating_point or tensor.dtype.itemsize < 2:
-                    raise UsageError(
-                        f"the model is quantised ({tensor.name} is {tensor.dtype}) and cannot be trained: "
-                        f"use its bf16, fp16 or fp32 release"
-                    )
-    check_shapes(skeleton, {name: shape for route in routes for name, shape in route.shapes.items()})
-
-
 def load_files(
     store: Store, skeleton: PreTrainedModel, routes: Sequence[Route], files: Mapping[str, TensorFile]
 ) -> None:

@@ -3,32 +3,35 @@
 import copy
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import xxhash
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 
 from horizon.config import TrainingArguments
 from horizon.errors import HorizonError, UsageError
 from horizon.model.adapters import Adapters
+from horizon.model.checks import check_config, check_model, check_routes
 from horizon.model.conversion import Route, find_routes, store_names, usual_file_tensors
 from horizon.model.export import OVERRIDING_FILES, ExportData, export, export_adapter, verbatim_name
+from horizon.model.fingerprint import fingerprint_of_files, fingerprint_of_model
 from horizon.model.initialize import initialize
-from horizon.model.load import check_routes, check_shapes, load_files, load_model
+from horizon.model.load import load_files, load_model
 from horizon.model.repository import Repository, first_paragraph
 from horizon.model.skeleton import build_skeleton, is_vision_language
 from horizon.store import Layout, Store
-from horizon.store.files import DamagedFileError, Export, FileTensor
+from horizon.store.files import DamagedFileError, Export
 
-_SAMPLED_TENSORS = 512
-_SAMPLED_ELEMENTS = 64
-_ARCHITECTURE_KEYS = ("num_attention_heads", "num_experts_per_tok", "hidden_act", "rms_norm_eps", "sliding_window")
-"""Settings that change the mathematics but no shape. A whole config would differ between transformers versions."""
+
+class _Form(NamedTuple):
+    """A skeleton, and the routes between its tensors and those in files."""
+
+    skeleton: PreTrainedModel
+    routes: list[Route]
 
 
 class Source:
@@ -45,7 +48,7 @@ class Source:
         self._processor_as_loaded: object = None
         self._model: PreTrainedModel | None = None
         self._files: Repository | None = None
-        self._plans: dict[torch.dtype, tuple[PreTrainedModel, list[Route]]] = {}
+        self._forms: dict[torch.dtype, _Form] = {}
         self.frozen: frozenset[str] = frozenset()
         """The parameters of a model in memory that need no gradient."""
         if isinstance(model, str | os.PathLike):
@@ -61,7 +64,7 @@ class Source:
             raise UsageError(
                 f"model is a {type(model).__name__}: pass a Hub id, a folder, a PreTrainedModel or a config"
             )
-        _refuse_quantised(self.config)
+        check_config(self.config)
         if self._files is not None:
             self._files.check_weights()
         elif self._model is not None and any(parameter.is_meta for parameter in self._model.parameters()):
@@ -84,8 +87,8 @@ class Source:
 
     def load(self, store: Store, device: torch.device | str) -> None:
         """Fill the store's weights. `device` is where random weights are drawn."""
-        # Planning the export now refuses a model that could not be saved before any training is spent on it.
-        skeleton, routes = self._plan(store.layout)
+        # Finding the routes now refuses a model that could not be saved before any training is spent on it.
+        skeleton, routes = self._form(store.layout)
         if self._files is not None:
             try:
                 load_files(store, skeleton, routes, self._files.weights)
@@ -104,7 +107,7 @@ class Source:
         merged: Adapters | None = None,
     ) -> Export:
         """Write the store's weights, with any `merged` adapters, as a Hugging Face model in the source's form."""
-        skeleton, routes = self._plan(store.layout)
+        skeleton, routes = self._form(store.layout)
         files = {} if self._files is None else self._files.weights
         state = {} if self._model is None else self._model.state_dict()
         weights = ExportData(store, store_names(skeleton), files, state, merged.merged(store) if merged else {})
@@ -120,7 +123,7 @@ class Source:
         base = self._files.name if self._files is not None else self.config.name_or_path or None
 
         def write_companions(staging: Path) -> None:
-            self._write_config_and_processor(staging, self._plan(store.layout)[0])
+            self._write_config_and_processor(staging, self._form(store.layout).skeleton)
             for name in ("config.json", "generation_config.json"):
                 (staging / name).unlink(missing_ok=True)
             adapters.write_config(staging, base, self._args.model_revision)
@@ -130,82 +133,50 @@ class Source:
 
     def reloaded(self, layout: Layout, adapters: Adapters) -> frozenset[str]:
         """What a checkpoint of adapters leaves out. Weights drawn for a config would differ on another device."""
-        has_weights = self._files is not None or self._model is not None
-        return frozenset(layout.entries.keys() - adapters.names if has_weights else ())
+        return frozenset(layout.entries.keys() - adapters.names if self._has_weights else ())
 
     def export_bytes(self, layout: Layout) -> int:
         """The size of an export's weights. This also checks the source's headers against the model."""
-        return sum(tensor.size_bytes for route in self._plan(layout)[1] for tensor in route.tensors)
+        return sum(tensor.size_bytes for route in self._form(layout).routes for tensor in route.tensors)
 
     def verbatim_bytes(self, layout: Layout) -> int:
         """How much of the store's weights an export holds bit for bit, which a checkpoint need not write again."""
-        skeleton, routes = self._plan(layout)
+        skeleton, routes = self._form(layout)
         names = store_names(skeleton)
         held = {verbatim_name(route, layout, names): route for route in routes}
         return sum(tensor.size_bytes for name, route in held.items() if name for tensor in route.tensors)
 
     @cached_property
     def fingerprint(self) -> str:
-        """A digest of the architecture, the tensors' names and shapes, and a sample of their values.
-
-        Checkpoints store it, so it must stay the same from release to release. It uses the tensors as files hold
-        them, since their form in memory changes with transformers.
-        """
-        text = self.config.get_text_config().to_dict()
-        rope = text.get("rope_parameters") or {}
-        architecture = [self.config.model_type, rope.get("rope_theta"), rope.get("factor")]
-        digest = xxhash.xxh3_128(json.dumps([*architecture, *map(text.get, _ARCHITECTURE_KEYS)]).encode())
+        """What tells a checkpoint that this is the model it was made from."""
         if self._files is not None:
-            tensors = self._files.tensors()
-        else:
-            tensors = [tensor for route in self._plan_in(torch.float32)[1] for tensor in route.tensors]
-        tensors.sort(key=lambda tensor: tensor.name)
-        digest.update(json.dumps([[tensor.name, tensor.shape] for tensor in tensors]).encode())
-        samples = dict(self._sample(set(tensors[:: -(-len(tensors) // _SAMPLED_TENSORS) or 1])))
-        for name in sorted(samples):
-            digest.update(samples[name].numpy().tobytes())
-        return digest.hexdigest()
+            return fingerprint_of_files(self.config, self._files.weights)
+        return fingerprint_of_model(self.config, self._form_in(torch.float32).routes, self._model)
 
-    def _sample(self, tensors: set[FileTensor]) -> Iterator[tuple[str, torch.Tensor]]:
-        """A few elements from the middle of each tensor. A config has none: its weights are the run's own."""
-        if self._files is not None:
-            for tensor in tensors:
-                file = self._files.weights[tensor.name]
-                yield tensor.name, file.read(tensor.name, tensor.numel // 2, _SAMPLED_ELEMENTS).float()
-        elif self._model is not None:
-            state = self._model.state_dict()
-            for route in self._plan_in(torch.float32)[1]:
-                values = {name: state[name] for name in route.shapes}
-                if route.conversion is not None:
-                    parts = route.conversion.to_file(values)
-                else:
-                    parts = values.popitem()[1].reshape(-1).split([tensor.numel for tensor in route.tensors])
-                for tensor, part in zip(route.tensors, parts, strict=True):
-                    if tensor in tensors:
-                        middle = part.reshape(-1)[tensor.numel // 2 :][:_SAMPLED_ELEMENTS]
-                        yield tensor.name, middle.to("cpu", torch.float32, copy=True)
+    @property
+    def _has_weights(self) -> bool:
+        return self._files is not None or self._model is not None
 
     def _build(self, dtype: torch.dtype) -> PreTrainedModel:
         return build_skeleton(self.config, dtype, trust_remote_code=self._args.trust_remote_code)
 
-    def _plan(self, layout: Layout) -> tuple[PreTrainedModel, list[Route]]:
-        if self._files is not None or self._model is not None:
-            return self._plan_in(torch.float32)  # Their tensors have dtypes of their own.
+    def _form(self, layout: Layout) -> _Form:
+        if self._has_weights:
+            return self._form_in(torch.float32)  # Their tensors have dtypes of their own.
         in_bf16 = any(entry.spec.dtype == torch.bfloat16 for entry in layout.entries.values())
-        return self._plan_in(self.config.dtype or (torch.bfloat16 if in_bf16 else torch.float32))
+        return self._form_in(self.config.dtype or (torch.bfloat16 if in_bf16 else torch.float32))
 
-    def _plan_in(self, dtype: torch.dtype) -> tuple[PreTrainedModel, list[Route]]:
-        """A skeleton, and the routes between its tensors and those in files."""
-        if dtype not in self._plans:
+    def _form_in(self, dtype: torch.dtype) -> _Form:
+        if dtype not in self._forms:
             with torch.random.fork_rng(devices=[]):
                 skeleton = self._build(dtype)
             if self._model is not None:
-                _check_model(skeleton, self._model)
+                check_model(skeleton, self._model)
             tensors = self._files.tensors() if self._files is not None else usual_file_tensors(skeleton, self._model)
             routes = find_routes(skeleton, tensors)
             check_routes(skeleton, routes)
-            self._plans[dtype] = skeleton, routes
-        return self._plans[dtype]
+            self._forms[dtype] = _Form(skeleton, routes)
+        return self._forms[dtype]
 
     def _write_config_and_processor(self, folder: Path, skeleton: PreTrainedModel) -> None:
         processor = self.processor
@@ -242,28 +213,6 @@ class Source:
         added = [token for token in dict.fromkeys(map(int, stop_token_ids)) if token not in known]
         if added:
             path.write_text(json.dumps(content | {"eos_token_id": known + added}, indent=2) + "\n")
-
-
-def _refuse_quantised(config: PreTrainedConfig) -> None:
-    for part in (config, config.get_text_config()):
-        if settings := getattr(part, "quantization_config", None):
-            method = (settings if isinstance(settings, dict) else settings.to_dict()).get(
-                "quant_method", "bitsandbytes"
-            )
-            raise UsageError(
-                f"the model is quantised ({getattr(method, 'value', method)}) and cannot be trained: "
-                f"use its bf16, fp16 or fp32 release"
-            )
-
-
-def _check_model(skeleton: PreTrainedModel, model: PreTrainedModel) -> None:
-    state, expected = model.state_dict(), skeleton.state_dict()
-    check_shapes(skeleton, {name: tuple(tensor.shape) for name, tensor in state.items()})
-    if differing := sorted(state.keys() ^ expected.keys()):
-        raise UsageError(
-            f"the model differs in {differing[0]} from the {type(skeleton).__name__} that its config describes: "
-            f"pass a model with no modules added or replaced"
-        )
 
 
 def _settings_of(processor: Any) -> object:
