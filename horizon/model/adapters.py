@@ -48,13 +48,14 @@ def add_adapters(model: PreTrainedModel, args: TrainingArguments) -> None:
     import peft  # It takes a second, which other runs need not wait.
 
     targets = args.lora_target_modules
+    all_linear = targets == ["all-linear"]
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=args.lora_r,
         lora_alpha=args.lora_alpha,
         lora_dropout=args.lora_dropout,
         # A lone string would be a regular expression to peft, save for this one.
-        target_modules="all-linear" if targets == ["all-linear"] else targets,
+        target_modules="all-linear" if all_linear else targets,
     )
     try:
         with warnings.catch_warnings(action="ignore"):  # that it sets fan_in_fan_out for GPT-2's projections
@@ -75,7 +76,8 @@ def add_adapters(model: PreTrainedModel, args: TrainingArguments) -> None:
         for factor in _FACTORS:
             getattr(layer, factor).to(layer.base_layer.weight.dtype)
         layer.register_state_dict_post_hook(_restore_names)
-    for target in () if targets == ["all-linear"] else targets or ():
+    # peft is content if any one of the names matches.
+    for target in () if all_linear else targets or ():
         if not any(f".{name}".endswith(f".{target}") for name in layers):
             raise UsageError(f"lora_target_modules names {target!r}, which is no projection of this model: remove it")
 

@@ -129,9 +129,8 @@ def _converted_route(
         return Route(tuple(part for parts in experts for part in parts), {key: (len(experts), rows, *columns)})
     conversion, results = convert_shapes()
     # Finding out at the first save that the model cannot be written back would lose the run.
-    if [back.squeeze().shape for back in conversion.to_file(results)] != [
-        tuple(size for size in tensor.shape if size != 1) for tensor in tensors
-    ]:
+    squeezed_shapes = [tuple(size for size in tensor.shape if size != 1) for tensor in tensors]
+    if [back.squeeze().shape for back in conversion.to_file(results)] != squeezed_shapes:
         raise ValueError("the reverse conversion gives other shapes")
     return Route(tensors, {name: tuple(result.shape) for name, result in results.items()}, conversion)
 
@@ -154,6 +153,7 @@ def usual_file_tensors(skeleton: PreTrainedModel, model: PreTrainedModel | None)
     for name in sorted(names, key=lambda name: name in tied):
         kept.setdefault(names[name], name)
     empty = {name: torch.empty(state[name].shape, dtype=state[name].dtype, device="meta") for name in kept.values()}
+    # A loaded model remembers the conversions that its files needed, and is saved by undoing just those.
     skeleton._weight_conversions = getattr(model, "_weight_conversions", None)
     reverted = revert_weight_conversion(skeleton, empty)
     return [FileTensor(name, tuple(tensor.shape), tensor.dtype) for name, tensor in reverted.items()]

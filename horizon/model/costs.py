@@ -27,10 +27,10 @@ class BlockCost:
     kept_in_mlp: int
     """The part of `kept` that tiling the MLP avoids."""
     products: int
-    """The outputs of its projections."""
+    """The outputs of its projections. Only a dense block's are counted rightly, or can be kept apart."""
     dense: bool
     in_tower: bool
-    frozen_flops: int = 0
+    frozen_flops: int
     """The part of `flops` whose weights need no gradient, which saves backward one product of two."""
 
 
@@ -46,8 +46,8 @@ class ModelCosts:
     tied: bool
     eager_attention: bool
     """Whether attention makes a score for every pair of tokens."""
-    frozen_head: bool = False
-    selective: bool = True
+    frozen_head: bool
+    selective: bool
     """Whether a block can keep some operators' outputs and recompute the others."""
 
     def flops_per_token(self, row_tokens: float) -> float:
@@ -66,7 +66,8 @@ class ModelCosts:
 
 def model_costs(model: PreTrainedModel) -> ModelCosts:
     config, sites = model.config.get_text_config(), find_sites(model)
-    vocabulary, hidden = sites[-1].module.weight.shape  # type: ignore[misc]
+    head = sites[-1]
+    vocabulary, hidden = head.module.weight.shape  # type: ignore[misc]
     # Not by attribute, which raises for a setting that differs between layers.
     stored = config.to_dict()
     settings = stored | {name: stored.get(alias) for name, alias in config.attribute_map.items()}
@@ -76,12 +77,20 @@ def model_costs(model: PreTrainedModel) -> ModelCosts:
     language_model = set(model.get_decoder().modules())
     blocks = [_block_cost(site, active, site.module not in language_model) for site in sites if site.kind == "block"]
     eager = config._attn_implementation.endswith("eager")
-    head = sites[-1]
-    frozen = not head.module.weight.requires_grad
-    tied = head.unit_name != head.name
     # Attention's output can be kept apart only where it comes from one fused operator. For dropout, see `Kernels.run`.
     selective = all(block.dense for block in blocks) and not (eager or is_random(model.config) or has_dropout(model))
-    return ModelCosts(tuple(blocks), hidden, heads, width, vocabulary, head.unit_name, tied, eager, frozen, selective)
+    return ModelCosts(
+        blocks=tuple(blocks),
+        hidden=hidden,
+        heads=heads,
+        attention_width=width,
+        vocabulary=vocabulary,
+        head_unit=head.unit_name,
+        tied=head.unit_name != head.name,
+        eager_attention=eager,
+        frozen_head=not head.module.weight.requires_grad,
+        selective=selective,
+    )
 
 
 def _number(settings: dict[str, Any], key: str) -> int | None:
@@ -104,13 +113,24 @@ def _block_cost(site: Site, active_experts: int, in_tower: bool) -> BlockCost:
                 kept += weight.shape[1] * (".lora_B." in name or drops)
             elif weight.ndim > 1:
                 uses = active_experts if weight.ndim == 3 else 1
-                flops += 2 * uses * weight.shape[-2:].numel()
-                frozen += 2 * uses * weight.shape[-2:].numel() * (not weight.requires_grad)
+                product_flops = 2 * uses * weight.shape[-2:].numel()
+                flops += product_flops
+                frozen += 0 if weight.requires_grad else product_flops
                 # Routing copies each token's input and output, besides what the product itself saves.
                 widths = uses * sum(weight.shape[-2:]) * (2 if weight.ndim == 3 else 1)
                 kept += widths
-                products += weight.shape[isinstance(module, Conv1D)]
+                products += weight.shape[1 if isinstance(module, Conv1D) else 0]  # Conv1D's is transposed.
                 if name.startswith("mlp.") and isinstance(module, nn.Linear | Conv1D):
                     last, kept_in_mlp = 2 * weight.numel(), kept_in_mlp + widths
     dense = is_dense(site.module)
-    return BlockCost(site.name, flops, last * dense, kept, kept_in_mlp * dense, products, dense, in_tower, frozen)
+    return BlockCost(
+        name=site.name,
+        flops=flops,
+        last_projection_flops=last if dense else 0,
+        kept=kept,
+        kept_in_mlp=kept_in_mlp if dense else 0,
+        products=products,
+        dense=dense,
+        in_tower=in_tower,
+        frozen_flops=frozen,
+    )

@@ -46,12 +46,7 @@ def _build_keeping_constants(build: Callable[[], PreTrainedModel]) -> tuple[PreT
 def _initialize(
     store: Store, skeleton: PreTrainedModel, constants: dict[str, torch.Tensor], device: torch.device
 ) -> None:
-    # transformers ties after initialising, so the head's values never reach the embedding.
-    for name, first in store_names(skeleton).items():
-        if name != first and skeleton.get_parameter_or_buffer(name).is_meta:
-            module_name = name.rpartition(".")[0]
-            if skeleton.get_submodule(module_name) is not skeleton.get_submodule(first.rpartition(".")[0]):
-                _replace(skeleton, name, torch.empty_like(skeleton.get_parameter(name)))
+    _untie(skeleton)
     names = {id(tensor): name for name, tensor in skeleton.named_parameters() if name in store.layout.entries}
     steps = list(_children_first(skeleton, skeleton, set()))
 
@@ -82,6 +77,15 @@ def _initialize(
             write_tensors(store, {name: live.pop(name)})
     buffers = (store.layout.entries.keys() & skeleton.state_dict().keys()) - last_step.keys()
     write_tensors(store, {name: skeleton.get_buffer(name) for name in buffers})
+
+
+def _untie(skeleton: PreTrainedModel) -> None:
+    """transformers ties after initialising, so the head's values never reach the embedding."""
+    for name, first in store_names(skeleton).items():
+        if name != first and skeleton.get_parameter_or_buffer(name).is_meta:
+            module_name = name.rpartition(".")[0]
+            if skeleton.get_submodule(module_name) is not skeleton.get_submodule(first.rpartition(".")[0]):
+                _replace(skeleton, name, torch.empty_like(skeleton.get_parameter(name)))
 
 
 def _children_first(
