@@ -121,7 +121,7 @@ class TeamGradients(Gradients):
         for dtype, group in itertools.groupby(unit.trainable, lambda entry: entry.spec.dtype):
             entries = list(group)
             first = entries[0].offset_bytes
-            end = entries[-1].offset_bytes + entries[-1].spec.numel * dtype.itemsize
+            end = entries[-1].offset_bytes + entries[-1].spec.size_bytes
             stored = self._store.unit_gradients(unit)[first:end].view(dtype)
             placed = [((e.offset_bytes - first) // dtype.itemsize, sums[e]) for e in entries if e in sums]
             for start in range(0, len(stored), step):

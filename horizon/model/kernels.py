@@ -135,7 +135,10 @@ class Kernels:
         return (_WRAPPERS[policy] if selective else _recompute)(forward, block, args, kwargs, self._anchor)
 
     def _fuse_parts(self, module: nn.Module) -> None:
-        """For when a block cannot be compiled whole: its norms, attention and MLPs still can."""
+        """For when a block cannot be compiled whole: its norms, attention and MLPs still can.
+
+        A list of experts is left out, because each expert gets another number of tokens in every call.
+        """
         for child in () if isinstance(module, nn.ModuleList) else module.children():
             projections = sum(isinstance(part, nn.Linear | Conv1D) or is_adapted(part) for part in child.children())
             if is_dense(child) and (projections > 1 or "Norm" in type(child).__name__):
