@@ -38,10 +38,12 @@ class WaveShape:
     """Of its longest row."""
     first: bool = True
     last: bool = True
+    counted_batches: int | None = None
+    """Of a real wave, whose micro-batches may be uneven."""
 
     @property
     def batches(self) -> int:
-        return -(-self.tokens // self.batch_tokens)
+        return self.counted_batches or -(-self.tokens // self.batch_tokens)
 
 
 @dataclass(frozen=True)
@@ -184,7 +186,9 @@ class MemoryModel:
             saved += shape.tokens * self.saved_bytes(block, policy, shape.row_tokens)
             # Inputs from the host come back a block ahead.
             flowing = self._input_bytes(shape) * (3 if policy == "host" else 1)
-            activations = saved + flowing + self._working_bytes(plan, shape, block, policy)
+            # Those that wait are added up into one more buffer, once the working memory is free.
+            working = max(self._working_bytes(plan, shape, block, policy), bool(waiting) * self._block_gradients)
+            activations = saved + flowing + working
             yield steady + gradients + activations + ahead_state * (1 - index / len(policies)) + copies
             sums_before += unit.gradient_bytes * self._fp32
             copies -= 2 * unit.gradient_bytes * (unit in ahead)

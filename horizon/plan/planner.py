@@ -220,7 +220,8 @@ class Planner:
         for index, group in enumerate(groups):
             sizes = [batch.padded_tokens for batch in group]
             longest, last = max(max(batch.lengths) for batch in group), index + 1 >= max(len(groups), least_waves)
-            policies, device_bytes = self._filled(plan, WaveShape(sum(sizes), max(sizes), longest, not index, last))
+            shape = WaveShape(sum(sizes), max(sizes), longest, not index, last, len(group))
+            policies, device_bytes = self._filled(plan, shape)
             spare_bytes = min(spare_bytes, plan.usable_bytes - device_bytes)
             waves.append(Wave(group, {b.name: policy for b, policy in zip(self.costs.blocks, policies, strict=True)}))
         waves += [Wave([]) for _ in range(least_waves - len(waves))]

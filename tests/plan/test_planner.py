@@ -47,6 +47,14 @@ def test_the_update_takes_two_passes_only_where_backward_hides_the_second():
     assert [planner.choose(Workload(tokens, 2048)).two_passes for tokens in (4096, 65536)] == [False, True]
 
 
+def test_uneven_micro_batches_are_counted_among_the_gradients_that_wait():
+    planner = planner_of(model_config("qwen3-32b", layers=2), 76)
+    plan = dataclasses.replace(planner.choose(Workload(8192, 2048)), hold_gradients=True, ahead_units=0)
+    shapes = [WaveShape(8192, 4096, 2048, first=False, counted_batches=count) for count in (None, 4)]
+    even, uneven = (planner.memory.device_bytes(plan, shape, ["keep"] * 2) for shape in shapes)
+    assert uneven - even == 2 * planner.layout.units[2].gradient_bytes
+
+
 def test_a_long_row_is_tiled_and_its_inputs_go_to_the_host():
     planner, workload = planner_of(model_config("qwen3-4b"), 40), Workload(262144, 262144)
     plan = planner.choose(workload)
