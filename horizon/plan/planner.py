@@ -21,8 +21,10 @@ if TYPE_CHECKING:
     from horizon.model.costs import ModelCosts
 
 _MLP_TILE_TOKENS = 8192
-_STASH_PENALTY = 1.05
-"""Host memory is what limits the model's size, so inputs go there only for a gain of at least this much."""
+_STASH_PENALTY = 1.005
+"""Inputs on the host cost no time, but they take its memory, so they lose a near tie."""
+_HOST_GRADIENTS_PENALTY = 1.05
+"""Without clipping the host need not hold the gradient, and does so only for a gain of at least this much."""
 _AHEAD_SHARES = (0.1, 0.2, 0.3, 0.4, 0.55, 0.7, 0.85, 1.0)
 """Of the parameters."""
 _LADDER: tuple[Policy, ...] = ("host", "recompute", "attention", "products", "keep")
@@ -107,7 +109,8 @@ class Planner:
             device_excess = max(0, estimate.device_bytes - plan.usable_bytes)
             host_excess = max(0, estimate.host_bytes - self.hardware.host_bytes)
             stashes = estimate.host_bytes > self.storage.host_bytes(plan.gradients, plan.disk_state_bytes)
-            penalty = _STASH_PENALTY ** (stashes + (plan.gradients == "host" and not self.clips))
+            avoidable = plan.gradients == "host" and not self.clips
+            penalty = _STASH_PENALTY**stashes * _HOST_GRADIENTS_PENALTY**avoidable
             return device_excess, host_excess, estimate.time.total * penalty
 
         plans = list(self._candidates(workload, budget_bytes or self.budget_bytes))

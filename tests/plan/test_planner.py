@@ -55,6 +55,13 @@ def test_uneven_micro_batches_are_counted_among_the_gradients_that_wait():
     assert uneven - even == 2 * planner.layout.units[2].gradient_bytes
 
 
+def test_a_deep_model_keeps_one_wave_unless_the_host_has_no_room_for_its_inputs():
+    config, workload = model_config("qwen3-4b", layers=44), Workload(65536, 2048)
+    roomy, tight = (planner_of(config, 16, host_gib) for host_gib in (128, 65))
+    roomy = roomy.variant(roomy.layout, dataclasses.replace(roomy.hardware, updates_per_second=6.5e9), clips=True)
+    assert roomy.choose(workload).first_wave_tokens == 65536 > tight.choose(workload).first_wave_tokens
+
+
 def test_a_long_row_is_tiled_and_its_inputs_go_to_the_host():
     planner, workload = planner_of(model_config("qwen3-4b"), 40), Workload(262144, 262144)
     plan = planner.choose(workload)
