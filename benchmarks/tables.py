@@ -131,7 +131,7 @@ def _system(row: Row) -> str:
 
 
 def _model(row: Row) -> str:
-    name = re.sub(r"-(layers|hidden).*", "", row["model"]).capitalize().replace("b", "B")
+    name = re.sub(r"-(layers|hidden).*", "", row["model"]).capitalize().replace("b", "B").replace("Olmoe", "OLMoE")
     return ", ".join(filter(None, [name, _shape(row)]))
 
 
