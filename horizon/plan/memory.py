@@ -131,10 +131,12 @@ class MemoryModel:
     def device_bytes(self, plan: Plan, shape: WaveShape, policies: Sequence[Policy]) -> int:
         """The largest of the wave's peaks: at the head, in each block's backward, and at either embedding."""
         ahead = set(self.ahead_of(plan)) if shape.last else set()
+        pairs = zip(self.costs.blocks, policies, strict=True)
+        saved = [shape.tokens * self.saved_bytes(block, policy, shape.row_tokens) for block, policy in pairs]
         peak = max(
             self._table_weights + self._block_weights + self._gradients_bytes(plan, shape, self._blocks_sums),
-            self._at_head(plan, shape, policies),
-            *self._in_backward(plan, shape, policies, ahead),
+            self._at_head(plan, shape, sum(saved)),
+            *self._in_backward(plan, shape, policies, saved, ahead),
             self._at_embedding(plan, shape, ahead),
         )
         return int(self._fixed + peak)
@@ -157,16 +159,15 @@ class MemoryModel:
     def _input_bytes(self, shape: WaveShape) -> int:
         return shape.tokens * self.costs.hidden * self.element_bytes
 
-    def _at_head(self, plan: Plan, shape: WaveShape, policies: Sequence[Policy]) -> float:
-        head, pairs = self.units[self.costs.head_unit], zip(self.costs.blocks, policies, strict=True)
-        saved = sum(shape.tokens * self.saved_bytes(block, policy, shape.row_tokens) for block, policy in pairs)
+    def _at_head(self, plan: Plan, shape: WaveShape, saved: float) -> float:
+        head = self.units[self.costs.head_unit]
         logits = min(plan.head_tokens, shape.batch_tokens) * self.costs.vocabulary * (2 * self.element_bytes)
         activations = saved + 3 * self._input_bytes(shape) + logits * (1 if self.fused else 5)
         gradients = self._sum_bytes(plan, head.gradient_bytes) + self._gradients_bytes(plan, shape, self._blocks_sums)
         return activations + gradients + head.weight_bytes + self._block_weights
 
     def _in_backward(
-        self, plan: Plan, shape: WaveShape, policies: Sequence[Policy], ahead: set[Unit]
+        self, plan: Plan, shape: WaveShape, policies: Sequence[Policy], saved: Sequence[float], ahead: set[Unit]
     ) -> Iterator[float]:
         """One for each block, from the first, which backward reaches last."""
         # Two slots, a micro-batch's gradient and one that drains.
@@ -178,17 +179,17 @@ class MemoryModel:
         steady += self.costs.tied * self._sum_bytes(plan, self.units[self.costs.head_unit].gradient_bytes)
         ahead_state = self._ahead_state_bytes(ahead)
         copies = sum(2 * unit.gradient_bytes for unit in ahead.difference(self.tables))
-        saved, sums_before = 0.0, 0
+        saved_so_far, sums_before = 0.0, 0
         for index, (block, policy) in enumerate(zip(self.costs.blocks, policies, strict=True)):
             unit = self.units[block.name]
             sums_after = self._blocks_sums - sums_before - unit.gradient_bytes * self._fp32
             gradients = self._gradients_bytes(plan, shape, sums_before, sums_after)
-            saved += shape.tokens * self.saved_bytes(block, policy, shape.row_tokens)
+            saved_so_far += saved[index]
             # Inputs from the host come back a block ahead.
             flowing = self._input_bytes(shape) * (3 if policy == "host" else 1)
             # Those that wait are added up into one more buffer, once the working memory is free.
             working = max(self._working_bytes(plan, shape, block, policy), bool(waiting) * self._block_gradients)
-            activations = saved + flowing + working
+            activations = saved_so_far + flowing + working
             yield steady + gradients + activations + ahead_state * (1 - index / len(policies)) + copies
             sums_before += unit.gradient_bytes * self._fp32
             copies -= 2 * unit.gradient_bytes * (unit in ahead)
