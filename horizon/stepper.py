@@ -154,7 +154,7 @@ class Stepper:
             step, self._compute_loss, train=True, number=number, hyperparameters=hyperparameters
         )
         metrics.pop("loss", None)
-        spans = self.runtime.streams.timeline.collect() + [Span("update", *span) for span in updates.finished_seconds]
+        spans = result.spans + [Span("update", *span) for span in updates.finished_seconds]
         if applied := math.isfinite(result.gradient_norm):
             updates.two_passes = self.plan.two_passes and not self._sharing
             self.runtime.update(result, hyperparameters)
@@ -185,7 +185,6 @@ class Stepper:
         for step in steps:
             batches, result, sums = self._run(step, self._compute_loss, train=False, totals=totals)
             custom.update(sums)
-            self.runtime.streams.timeline.collect()
             total -= sum(float(scores.sum(dtype=torch.float64)) for scores in result.log_probabilities)
             targets += sum(batch.targets for batch in batches)
             tokens += sum(batch.tokens for batch in batches)
@@ -200,7 +199,6 @@ class Stepper:
         while taken := list(itertools.islice(rows, size * args.gradient_accumulation_steps * self._ranks.size)):
             step = Step([taken[start : start + size] for start in range(0, len(taken), size)], ends_epoch=False)
             batches, result, _ = self._run(step, None, train=False)
-            self.runtime.streams.timeline.collect()
             found: dict[Row, Any] = {}
             for batch, scores in zip(batches, result.log_probabilities, strict=True):
                 if len(batch.columns) != len(batch.rows):
@@ -293,7 +291,6 @@ class Stepper:
     def _retreat(self) -> None:
         gc.collect()
         torch.cuda.empty_cache()
-        self.runtime.streams.timeline.collect()
         budget_bytes = int(_RETREAT * self.plan.budget_bytes)
         try:
             plan = self._planner.choose(self._workload, budget_bytes, self.plan)

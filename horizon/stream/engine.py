@@ -24,6 +24,7 @@ from horizon.stream.slots import Slots
 from horizon.stream.stash import Stash, StashedInput
 from horizon.stream.streams import Streams
 from horizon.stream.tasks import BackwardRequest, ForwardRequest, HeadRequest, Task
+from horizon.stream.timeline import Span
 from horizon.stream.transfers import Transfers
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ class StepResult:
     """The tensors that got a gradient, which is now in the store."""
     log_probabilities: list[Tensor]
     """For each micro-batch, on the device, as an `Objective` receives them."""
+    spans: list[Span]
     held: dict[Unit, Tensor] = field(default_factory=dict)
     """The gradients that are on the device instead."""
     copies: dict[Unit, UnitCopy] = field(default_factory=dict)
@@ -128,7 +130,8 @@ class _Step:
             self.streams.compute.finish()
         loss = float(torch.stack(self.losses).double().sum()) if self.losses else 0.0
         scores = [self.log_probabilities[task] for task in self.tasks]
-        return StepResult(loss, self.gradients.norm(), self.gradients.touched, scores, self.gradients.held, copies)
+        gradients, spans = self.gradients, self.streams.timeline.collect()
+        return StepResult(loss, gradients.norm(), gradients.touched, scores, spans, gradients.held, copies)
 
     @contextmanager
     def _resident_unit(self) -> Iterator[None]:
@@ -153,6 +156,7 @@ class _Step:
                 for task in self.tasks:
                     task.cancel()
                 self.streams.settle()
+                self.streams.timeline.clear()
                 for unit in self.template.units.values():
                     self.template.unbind(unit)
                 raise

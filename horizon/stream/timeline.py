@@ -56,6 +56,9 @@ class Timeline:
         origin_seconds = time.perf_counter() - origin.elapsed_time(anchor) / 1000
         return [Span(lane, label, origin_seconds + start, origin_seconds + end) for lane, label, start, end in spans]
 
+    def clear(self) -> None:
+        self._unread, self._read, self._origin = deque(), [], None
+
     def _now(self) -> Any:
         if not self._on_gpu:
             return time.perf_counter()

@@ -1,21 +1,26 @@
 import time
 
+import pytest
+
 from tests.engine_helpers import batch_of, runtime_of, schedule_of, weight_of
 from tests.helpers import random_rows, tiny_model
 
 CLOCK_ERROR_SECONDS = 0.05
 
 
-def test_each_step_has_its_own_spans_in_order_on_the_hosts_clock(device):
+def test_each_step_has_its_own_spans_in_order_on_the_hosts_clock_and_none_of_a_failed_one(device):
     waves = [[batch_of(random_rows(2))]]
     with runtime_of(tiny_model("qwen3"), device) as runtime:
         names = [site.name for site in runtime.template.sites]
+        schedule = schedule_of(runtime, waves, ["recompute"])
         for _ in range(2):
+            with pytest.raises(ZeroDivisionError):
+                runtime.run(schedule, lambda *_: 1 / 0, train=True)
             started = time.perf_counter()
-            runtime.run(schedule_of(runtime, waves, ["recompute"]), weight_of(waves), train=True)
-            spans = sorted(runtime.streams.timeline.collect(), key=lambda span: span.start_seconds)
+            spans = sorted(
+                runtime.run(schedule, weight_of(waves), train=True).spans, key=lambda span: span.start_seconds
+            )
             ended = time.perf_counter()
             assert [s.label for s in spans if s.label.startswith("forward")] == [f"forward {name}" for name in names]
             assert sorted(s.label for s in spans if s.lane == "drain") == sorted(runtime.template.units)
             assert all(started - CLOCK_ERROR_SECONDS < s.start_seconds <= s.end_seconds < ended for s in spans)
-            assert runtime.streams.timeline.collect() == []
