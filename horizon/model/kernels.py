@@ -81,6 +81,11 @@ _WRAPPERS: dict[Policy, Callable[..., Any]] = {
 }
 
 
+def add_up(out: Tensor, *terms: Tensor) -> None:
+    """Sum in fp32 and round once. `out` may be among the terms."""
+    out.copy_(sum(terms[1:], terms[0].float()))
+
+
 class Kernels:
     """Changes only the modules that it is given, never transformers' classes or globals."""
 
@@ -89,6 +94,8 @@ class Kernels:
         self._anchor = torch.empty(0, device=device)
         functions: list[Callable[..., Any]] = [_forward, *_WRAPPERS.values()]
         self._compiled = {function: self.fuse(function) for function in functions}
+        # Not on the CPU, whose compute stream is a thread: compiled code refuses to run while another thread compiles.
+        self.add_up = torch.compile(add_up, dynamic=True) if fused and device.type == "cuda" else None
         self._whole: set[nn.Module] = set()
         self._mlps: dict[nn.Module, nn.Module] = {}
         if fused:

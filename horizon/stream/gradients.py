@@ -9,9 +9,7 @@ Adding each bf16 gradient to the sum as it comes moves 10 bytes an element. If a
 few micro-batches, its large gradients wait instead, and one fused kernel adds and rounds them, in the same order.
 """
 
-import functools
 from collections import defaultdict
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
@@ -29,26 +27,11 @@ LEAST_WAITING_ELEMENTS = 1 << 20
 """For a smaller tensor, calling compiled code costs more than it saves."""
 
 
-def add_up(out: Tensor, *terms: Tensor) -> None:
-    """`out` may be among the terms."""
-    out.copy_(sum(terms[1:], terms[0].float()))
-
-
-@functools.cache
-def _compiled_add_up() -> Callable[..., None]:
-    return torch.compile(add_up, dynamic=True)
-
-
-def fused_add_up(template: "Template") -> Callable[..., None] | None:
-    """Not on the CPU, whose compute stream is a thread: compiled code refuses to run while another thread compiles."""
-    return _compiled_add_up() if template.kernels.fused and template.device.type == "cuda" else None
-
-
 class Gradients:
     def __init__(self, template: "Template", store: Store, streams: Streams, transfers: Transfers) -> None:
         self._names, self._store, self._streams, self._transfers = template.names, store, streams, transfers
         self._sums: dict[str, Tensor] = {}
-        self._add_up = fused_add_up(template)
+        self._add_up = template.kernels.add_up
         self._may_wait: set[str] = set()
         self._waiting: dict[str, list[Tensor]] = defaultdict(list)
         self._partials: dict[Unit, Transfer] = {}

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from horizon import UsageError
+from horizon.model.kernels import Kernels, add_up
 from horizon.model.template import Template
 from horizon.stream import gradients as summing
 from horizon.stream.engine import batch_seed
@@ -54,11 +55,11 @@ def test_several_waves(device, model_type, hold_gradients):
 @pytest.mark.parametrize("hold_gradients", [False, True])
 def test_adding_at_once_gives_the_same_bits(monkeypatch, device, hold_gradients):
     waves, found, calls = [BATCHES[:1], BATCHES], [], []
-    add_up = torch.compile(summing.add_up, dynamic=True) if device == "cuda" else summing.add_up
     monkeypatch.setattr(summing, "LEAST_WAITING_ELEMENTS", 100)
     with runtime_of(tiny_model("qwen3"), device, bf16=True, full_determinism=True) as runtime:
-        for fused in (None, lambda *terms: calls.append(add_up(*terms))):
-            monkeypatch.setattr(summing, "fused_add_up", lambda _, fused=fused: fused)
+        kernel = Kernels(runtime.template.device, fused=True, random=False).add_up if device == "cuda" else add_up
+        for fused in (None, lambda *terms: calls.append(kernel(*terms))):
+            runtime.template.kernels.add_up = fused
             runtime.run(schedule_of(runtime, waves, hold_gradients=hold_gradients), weight_of(waves), train=True)
             found.append([runtime.store.gradient(name).clone() for name in runtime.store.steps])
     assert calls and all(map(torch.equal, *found))
