@@ -12,7 +12,8 @@ import xxhash
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from horizon.model.conversion import Route
-from horizon.store.files import FileTensor, TensorFile
+from horizon.model.repository import Repository
+from horizon.store.files import FileTensor
 
 _SAMPLED_TENSORS = 512
 _SAMPLED_ELEMENTS = 64
@@ -21,9 +22,8 @@ _ARCHITECTURE_KEYS = ("num_attention_heads", "num_experts_per_tok", "hidden_act"
 """Settings that change the mathematics but no shape. A whole config would differ between transformers versions."""
 
 
-def fingerprint_of_files(config: PreTrainedConfig, files: Mapping[str, TensorFile]) -> str:
-    """`files` has the open file of each tensor."""
-    tensors = _by_name(file.tensors[name] for name, file in files.items())
+def fingerprint_of_files(config: PreTrainedConfig, repository: Repository) -> str:
+    tensors, files = _by_name(repository.tensors()), repository.weights
     samples = {
         tensor.name: files[tensor.name].read(tensor.name, tensor.numel // 2, _SAMPLED_ELEMENTS).float()
         for tensor in _sampled(tensors)

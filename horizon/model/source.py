@@ -150,7 +150,7 @@ class Source:
     def fingerprint(self) -> str:
         """What tells a checkpoint that this is the model it was made from."""
         if self._files is not None:
-            return fingerprint_of_files(self.config, self._files.weights)
+            return fingerprint_of_files(self.config, self._files)
         return fingerprint_of_model(self.config, self._form_in(torch.float32).routes, self._model)
 
     @property
