@@ -1,9 +1,9 @@
-"""A trace of the four lanes, in the JSON form that Perfetto opens."""
+"""A trace of the lanes, in the JSON form that Perfetto opens."""
 
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from horizon.errors import UsageError
 
@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from horizon.stream.timeline import Span
 
 _LANES = ("compute", "upload", "drain", "update")
+"""These come first. Several ranks have more."""
 _END = b"\n]"
 
 
@@ -19,26 +20,25 @@ class Trace:
 
     def __init__(self, path: str) -> None:
         self._path = Path(path)
-        names = [
-            {"ph": "M", "name": "thread_name", "pid": 0, "tid": i, "args": {"name": n}} for i, n in enumerate(_LANES)
-        ]
+        self._lanes: dict[str, int] = {}
+        names = [self._new_lane(lane) for lane in _LANES]
         try:
             self._path.write_bytes(json.dumps(names).encode()[:-1] + _END)
         except OSError as error:
             raise UsageError(f"trace_path {path} cannot be written ({error.strerror}): choose another") from None
 
     def add(self, spans: Iterable["Span"]) -> None:
-        events = (
-            {
-                "ph": "X",
-                "name": label,
-                "pid": 0,
-                "tid": _LANES.index(lane),
-                "ts": start * 1e6,
-                "dur": (end - start) * 1e6,
-            }
-            for lane, label, start, end in spans
-        )
+        events = []
+        for lane, label, start, end in spans:
+            if lane not in self._lanes:
+                events.append(self._new_lane(lane))
+            times = {"ts": start * 1e6, "dur": (end - start) * 1e6}
+            events.append({"ph": "X", "name": label, "pid": 0, "tid": self._lanes[lane], **times})
         with self._path.open("r+b") as file:
             file.seek(-len(_END), 2)
             file.write("".join(f",\n{json.dumps(event)}" for event in events).encode() + _END)
+
+    def _new_lane(self, lane: str) -> dict[str, Any]:
+        """Gives the event that names it."""
+        self._lanes[lane] = len(self._lanes)
+        return {"ph": "M", "name": "thread_name", "pid": 0, "tid": self._lanes[lane], "args": {"name": lane}}
