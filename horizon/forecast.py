@@ -52,7 +52,7 @@ def forecast(args: TrainingArguments, cores: int | None = None) -> dict[str, Any
     if ranks > 1:
         model = RanksModel(planner, plan, step, topology)
         time = model.step(model.choose(offload.delivery, offload.reduction))
-        host_bytes = layout.host_bytes + ranks * (estimate.host_bytes - layout.host_bytes)
+        host_bytes = planner.hardware.whole_host_bytes(estimate.host_bytes, layout.host_bytes)
         estimate = dataclasses.replace(estimate, host_bytes=host_bytes, time=time)
     first_tokens = min(plan.first_wave_tokens, step.step_tokens)
     first_wave = WaveShape(first_tokens, plan.batch_tokens, row_tokens, last=first_tokens == step.step_tokens)
@@ -60,6 +60,7 @@ def forecast(args: TrainingArguments, cores: int | None = None) -> dict[str, Any
     saved_bytes = blueprint.adapters.size_bytes if blueprint.adapters else model_bytes
     policies = planner.policies(plan, first_wave)
     bottleneck, relief = _bottleneck(estimate.time, recomputes=not {"keep", "products"}.issuperset(policies))
+    routes_bytes = planner.hardware.routes_device_bytes
     return {
         "parameters": layout.parameters,
         "fits": refusal is None,
@@ -67,8 +68,8 @@ def forecast(args: TrainingArguments, cores: int | None = None) -> dict[str, Any
         "device": "gpu" if hardware.on_gpu else "cpu",
         "host_bytes": estimate.host_bytes + (0 if hardware.on_gpu else ranks * estimate.device_bytes),
         "host_budget_bytes": hardware.host_bytes,
-        "gpu_bytes": planner.peak_bytes(plan, step) if hardware.on_gpu else 0,
-        "gpu_budget_bytes": plan.budget_bytes if hardware.on_gpu else 0,
+        "gpu_bytes": planner.peak_bytes(plan, step) + routes_bytes if hardware.on_gpu else 0,
+        "gpu_budget_bytes": plan.budget_bytes + routes_bytes if hardware.on_gpu else 0,
         "model_disk_bytes": model_bytes if args.lora_merge else saved_bytes,
         "checkpoint_disk_bytes": saved_bytes + (0 if args.save_only_model else layout.state_bytes),
         "scratch_disk_bytes": estimate.disk_bytes,

@@ -36,6 +36,15 @@ class Hardware:
     """Reads and writes together. Assumed, as of one NVMe drive."""
     shares_store: bool = False
     """With other ranks, which need all of it in host memory."""
+    local_ranks: int = 1
+    routes_device_bytes: int = 0
+    routes_host_bytes: int = 0
+    """What the routes between ranks take, which the budgets above leave out."""
+
+    def whole_host_bytes(self, rank_bytes: int, store_bytes: int) -> int:
+        """What the host holds if each of its ranks counts `rank_bytes`, the one store among them."""
+        own_bytes = rank_bytes - store_bytes
+        return store_bytes + self.routes_host_bytes + max(own_bytes, self.local_ranks * own_bytes)
 
 
 def detect_hardware(device: torch.device, offload: Offload) -> Hardware:

@@ -54,15 +54,24 @@ class Routes:
 
 def rank_hardware(hardware: Hardware, layout: Layout, topology: Topology) -> Hardware:
     """What one rank may plan with: the whole store, a share of the rest of the host, and its GPU less the routes'."""
-    spare_bytes = hardware.host_bytes - int((1 + _RING_SHARE) * layout.host_bytes)
-    host_bytes = layout.host_bytes + min(spare_bytes, spare_bytes // topology.local_size)
+    ring_bytes, routes_bytes = int(_RING_SHARE * layout.host_bytes), 0
+    spare_bytes = hardware.host_bytes - layout.host_bytes - ring_bytes
     device_bytes = hardware.device_bytes
     if device_bytes is not None and hardware.on_gpu:
         # A unit's fp32 sum stays while it is reduced, where one rank keeps only its rounding.
         largest_bytes = max(unit.gradient_bytes for unit in layout.units)
         routes_bytes = largest_bytes + min(2 * largest_bytes, 4 * _CHUNK_SIZES[-1])
-        device_bytes = max(device_bytes - routes_bytes - _NCCL_BYTES * (topology.fabric != "gloo"), 1)
-    return dataclasses.replace(hardware, device_bytes=device_bytes, host_bytes=host_bytes, shares_store=True)
+        routes_bytes += _NCCL_BYTES * (topology.fabric != "gloo")
+        device_bytes -= routes_bytes
+    return dataclasses.replace(
+        hardware,
+        device_bytes=device_bytes,
+        host_bytes=layout.host_bytes + min(spare_bytes, spare_bytes // topology.local_size),
+        shares_store=True,
+        local_ranks=topology.local_size,
+        routes_device_bytes=routes_bytes,
+        routes_host_bytes=ring_bytes,
+    )
 
 
 class RanksModel:

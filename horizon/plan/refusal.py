@@ -1,6 +1,7 @@
 """Why a run does not fit, and the most exact settings under which it would."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -18,13 +19,15 @@ _ANY_DISK_BYTES = 1 << 60
 def explain(planner: "Planner", plan: Plan, workload: "Workload") -> str:
     """`plan` is the one that comes nearest to fitting."""
     hardware, least = planner.hardware, planner.estimate(plan, workload)
+    # The user's settings are for the machine, and not for one rank's share of it.
+    on_host = functools.partial(hardware.whole_host_bytes, store_bytes=planner.layout.host_bytes)
     if (store_bytes := planner.storage.host_bytes(plan.gradients, plan.disk_state_bytes)) > hardware.host_bytes:
         fitting = planner.layout.parameters * hardware.host_bytes / store_bytes
         fixes = [] if planner.options["bf16"] else ["set bf16: true (14 bytes a parameter, not 16)"]
         fixes += [*_smaller_stores(planner, workload), "raise offload.host_memory or the container's limit"]
         return (
-            f"This model needs {_gib(store_bytes)} of host memory and {_gib(hardware.host_bytes)} "
-            f"is available: {'; or '.join(fixes)}; or choose a model of at most {fitting / 1e9:.2g}B parameters"
+            f"This model needs {_gib(on_host(store_bytes))} of host memory and {_gib(on_host(hardware.host_bytes))} "
+            f"is available: {'; or '.join(fixes)}; or choose a model of at most {_figure(fitting / 1e9)}B parameters"
         )
     if least.disk_bytes > hardware.disk_bytes:
         return (
@@ -32,9 +35,11 @@ def explain(planner: "Planner", plan: Plan, workload: "Workload") -> str:
             "is free: choose a larger disk, or take fewer tokens a step"
         )
     if least.device_bytes > plan.usable_bytes:
-        kind, needed, available = "device", least.device_bytes / USABLE_SHARE, plan.budget_bytes
+        routes_bytes = hardware.routes_device_bytes
+        kind, needed = "device", least.device_bytes / USABLE_SHARE + routes_bytes
+        available = plan.budget_bytes + routes_bytes
     else:
-        kind, needed, available = "host", least.host_bytes, hardware.host_bytes
+        kind, needed, available = "host", on_host(least.host_bytes), on_host(hardware.host_bytes)
     budget = f"offload.{'gpu' if kind == 'device' else 'host'}_memory of {_gib(needed + GIB / 10)} or more"
     return (
         f"Rows of {workload.row_tokens} tokens need {_gib(needed)} of {kind} memory and {_gib(available)} is "
@@ -43,7 +48,11 @@ def explain(planner: "Planner", plan: Plan, workload: "Workload") -> str:
 
 
 def _gib(size_bytes: float) -> str:
-    return f"{size_bytes / GIB:.3g} GiB"
+    return f"{_figure(size_bytes / GIB)} GiB"
+
+
+def _figure(value: float) -> str:
+    return f"{value:.3g}" if value < 100 else f"{value:.1f}"
 
 
 def _smaller_steps(planner: "Planner", plan: Plan, workload: "Workload") -> Iterator[str]:

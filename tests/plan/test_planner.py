@@ -1,6 +1,8 @@
 import dataclasses
 import json
+import re
 import weakref
+from contextlib import closing
 
 import pytest
 import torch
@@ -163,15 +165,41 @@ def test_plan_describes_another_machine_from_a_config_alone(tmp_path, capsys):
     assert "no. This model needs 53." in text and "32 GiB is available" in text
 
 
-def test_a_trace_holds_all_four_lanes(tmp_path):
-    args = TrainingArguments(
-        output_dir=str(tmp_path), max_steps=2, use_cpu=True, trace_path=str(tmp_path / "trace.json")
-    )
-    Trainer(tiny_config("llama"), args, train_dataset=random_rows(4)).train()
+@pytest.mark.parametrize("ranks", [1, 4])
+@pytest.mark.parametrize(
+    ("key", "gib", "others"),
+    [
+        ("gpu", 1, ["offload.host_memory=1TB"]),
+        ("host", 34, ["offload.gpu_memory=80GiB", "max_length=131072", "offload.activations=host"]),
+    ],
+)
+def test_a_refusal_speaks_of_the_whole_machine_and_its_budget_fits(tmp_path, capsys, ranks, key, gib, others):
+    def report(budget_gib):
+        settings = f"num_processes={ranks}", "per_device_train_batch_size=1", f"offload.{key}_memory={budget_gib}GiB"
+        return plan_json(tmp_path, capsys, model_config("qwen3-4b", layers=18), "--json", *settings, *others)
+
+    refused = report(gib)
+    assert f"and {gib} GiB is available" in refused["refusal"] and refused[f"{key}_budget_bytes"] == gib * GIB
+    enough_gib = float(re.search(rf"offload.{key}_memory of ([\d.]+) GiB or more", refused["refusal"])[1])
+    fitting = report(enough_gib)
+    assert fitting["fits"] and 0.9 < fitting[f"{key}_bytes"] / GIB / enough_gib <= 1
+
+
+def test_a_refusal_writes_large_figures_out():
+    with pytest.raises(UsageError, match=r"needs 13\d\d\.\d GiB of host memory and 1300\.0 GiB.* at most \d+\.\dB"):
+        planner_of(model_config("qwen3-32b", layers=208), 76, host_gib=1300).choose(Workload(2048, 2048))
+
+
+@pytest.mark.parametrize(("ranks", "more_lanes"), [(1, set()), (2, {"sum"})])
+def test_a_trace_holds_every_lane(tmp_path, ranks, more_lanes):
+    settings = {"num_processes": ranks, "offload": {"reduction": "host"}, "trace_path": str(tmp_path / "trace.json")}
+    args = TrainingArguments(output_dir=str(tmp_path), max_steps=2, use_cpu=True, **settings)
+    with closing(Trainer(tiny_config("llama"), args, train_dataset=random_rows(16))) as trainer:
+        trainer.train()
     events = json.loads((tmp_path / "trace.json").read_text())
     lanes = {event["tid"]: event["args"]["name"] for event in events if event["ph"] == "M"}
     busy = {lanes[event["tid"]] for event in events if event["ph"] == "X" and event["name"].endswith("model.layers.1")}
-    assert busy == {"compute", "upload", "drain", "update"}
+    assert busy == {"compute", "upload", "drain", "update"} | more_lanes
 
 
 def test_fp8_is_refused_without_a_gpu_for_it():
