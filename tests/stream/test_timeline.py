@@ -17,10 +17,10 @@ def test_each_step_has_its_own_spans_in_order_on_the_hosts_clock_and_none_of_a_f
             with pytest.raises(ZeroDivisionError):
                 runtime.run(schedule, lambda *_: 1 / 0, train=True)
             started = time.perf_counter()
-            spans = sorted(
-                runtime.run(schedule, weight_of(waves), train=True).spans, key=lambda span: span.start_seconds
-            )
+            result = runtime.run(schedule, weight_of(waves), train=True)
+            spans = sorted(result.spans, key=lambda span: span.start_seconds)
             ended = time.perf_counter()
             assert [s.label for s in spans if s.label.startswith("forward")] == [f"forward {name}" for name in names]
             assert sorted(s.label for s in spans if s.lane == "drain") == sorted(runtime.template.units)
             assert all(started - CLOCK_ERROR_SECONDS < s.start_seconds <= s.end_seconds < ended for s in spans)
+            assert runtime.streams.timeline.collect() == []
