@@ -35,6 +35,7 @@ SETTINGS: dict[str, Any] = {
     "warmup_steps": 20,
     "weight_decay": 0.0,
     "max_grad_norm": 1.0,
+    "torch_compile": True,  # Unset, a run this short would leave out the fused kernels.
 }
 SMOOTHING_STEPS = 10
 GAP_LIMIT = 0.02

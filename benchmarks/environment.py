@@ -11,7 +11,7 @@ import torch
 
 from horizon.machine import usable_cores
 
-_PACKAGES = ("horizon-train", "transformers", "triton", "numba", "deepspeed", "liger-kernel", "torchao", "peft")
+_PACKAGES = ("horizon-train", "transformers", "triton", "numba", "deepspeed", "liger-kernel", "torchao", "peft", "trl")
 
 
 def hardware() -> dict[str, Any]:

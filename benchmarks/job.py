@@ -1,18 +1,44 @@
 """What one system is asked to train on, and what it reports back."""
 
 import math
+import random
 import re
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-PEERS = ("resident", "zero2", "zero3", "reflow", "fsdp2")
+TRL_PEERS = ("trl", "trl-no-checkpointing")
+PEERS = ("resident", "zero2", "zero3", "reflow", "fsdp2", *TRL_PEERS)
 HORIZON = re.compile(r"horizon(?:-(?P<gpus>[1-9]\d*)gpu)?(?:-(?P<budget_gib>\d+)gib)?(?P<fp8>-fp8)?")
+WORKLOADS = {
+    "reference": "rows of equal length",
+    "mixed": "rows of log-normal length",
+    "chat": "such rows with `packing: true`",
+    "lora": "such rows in a common LoRA recipe",
+}
 LEARNING_RATE = 1e-5
 MAX_GRAD_NORM = 1.0
-CHAT_MEDIAN_TOKENS = 400
-CHAT_LONGEST_TOKENS = 4096
+TRAINER_SETTINGS: dict[str, Any] = {
+    "learning_rate": LEARNING_RATE,
+    "lr_scheduler_type": "constant",
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "train_sampling_strategy": "sequential",
+}
+"""What makes Horizon's and TRL's trainers train as the other peers' loop does."""
+
+MEDIAN_ROW_TOKENS = 400
+LONGEST_ROW_TOKENS = 4096
+MIXED_STEP_ROWS, MIXED_STEP_TOKENS = 54, 32768
+"""So many mixed rows hold about so many tokens."""
+
+LORA: dict[str, Any] = {"r": 16, "lora_alpha": 32, "lora_dropout": 0.05, "target_modules": "all-linear"}
+LORA_STEP = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 8}
+LORA_STEP_TOKENS = round(math.prod(LORA_STEP.values()) * MIXED_STEP_TOKENS / MIXED_STEP_ROWS)
+
+_LEAST_DATA_STEPS = 40
+"""Horizon plans from the lengths in its data, so a short benchmark has rows for more steps than it takes."""
 
 
 @dataclass(frozen=True)
@@ -28,18 +54,39 @@ class Job:
     row_length: int
     warmup: int
     steps: int
+    horizon_steps: int | None
+    evaluations: int
     resident_rows: int
+    resident_tokens: int
     resident_checkpointing: bool
     peer_tokens: int
     loss_chunk_tokens: int
     overrides: dict[str, Any]
     round_trip: bool
+    model_files: str | None
+    package: str | None
     peak_tflops: float
     run: str | None
 
     @property
+    def mixed(self) -> bool:
+        """Whether a step is a fixed number of rows of unequal length."""
+        return self.workload in ("mixed", "lora")
+
+    @property
     def rows_per_step(self) -> int:
+        if self.mixed:
+            return max(1, round(self.tokens * MIXED_STEP_ROWS / MIXED_STEP_TOKENS))
         return self.tokens // self.row_length
+
+    @property
+    def timed(self) -> slice:
+        return slice(self.warmup, self.warmup + self.steps)
+
+    @property
+    def total_steps(self) -> int:
+        """Horizon may train on after the timed steps."""
+        return self.timed.stop if self.system in PEERS else self.horizon_steps or self.timed.stop
 
     @property
     def gpus(self) -> int:
@@ -53,17 +100,29 @@ class Job:
         return self.model + "".join(f"-{key}{value}" for key, value in changes.items() if value is not None)
 
     def token_rows(self, vocab_size: int) -> list[np.ndarray]:
-        """Seeded random rows for every step, the same for every system."""
+        """Seeded random rows, step after step. They start the same for every system, however many steps it takes."""
+        if self.mixed:
+            steps = max(self.total_steps, _LEAST_DATA_STEPS)
+            return self._mixed_rows(steps * self.rows_per_step, vocab_size, seed=0)
         generator = np.random.default_rng(0)
         lengths = []
-        remaining = (self.warmup + self.steps) * self.tokens
+        remaining = self.total_steps * self.tokens
         while remaining > 0:
             length = self.row_length
             if self.workload == "chat":
-                length = min(max(round(generator.lognormal(math.log(CHAT_MEDIAN_TOKENS), 1.0)), 2), length)
+                length = min(max(round(generator.lognormal(math.log(MEDIAN_ROW_TOKENS), 1.0)), 2), length)
             lengths.append(length)
             remaining -= length
         return [generator.integers(vocab_size, size=length) for length in lengths]
+
+    def evaluation_rows(self, vocab_size: int) -> list[np.ndarray]:
+        """Other mixed rows, as many as two steps have."""
+        return self._mixed_rows(2 * self.rows_per_step, vocab_size, seed=1)
+
+    def _mixed_rows(self, count: int, vocab_size: int, seed: int) -> list[np.ndarray]:
+        lengths, tokens = random.Random(seed), np.random.default_rng(seed)
+        drawn = (round(lengths.lognormvariate(math.log(MEDIAN_ROW_TOKENS), 1)) for _ in range(count))
+        return [tokens.integers(vocab_size, size=min(self.row_length, max(8, length))) for length in drawn]
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,10 @@
-"""The systems that Horizon is measured against: all on the GPU, DeepSpeed, and FSDP2."""
+"""The systems that Horizon is measured against: all on the GPU, DeepSpeed, and FSDP2.
+
+Note [Rehearsal]
+Triton compiles a kernel again when a size becomes, or stops being, a multiple of 16, and cuDNN plans attention for each
+new shape. A long run soon has met them all, but a few steps of mixed rows would meet them while they are timed. So a
+model of one layer first goes through every micro-batch.
+"""
 
 import os
 import socket
@@ -6,18 +12,33 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
+from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
 
+from benchmarks import flat
 from benchmarks.job import LEARNING_RATE, MAX_GRAD_NORM, Job, Outcome
+from benchmarks.shapes import first_layer_only, random_model
 from horizon.machine import usable_cores
 
-# Takes the keyword arguments of each micro-batch, trains one whole step, and returns its loss.
-Step = Callable[[Sequence[dict[str, Any]]], torch.Tensor]
+
+@dataclass(frozen=True)
+class MicroBatch:
+    arguments: dict[str, Any]
+    """The model's."""
+    share: float
+    """Of the step's targets, and so of its loss."""
+
+    def to(self, device: torch.device) -> "MicroBatch":
+        moved = {name: value.to(device) for name, value in self.arguments.items() if torch.is_tensor(value)}
+        return MicroBatch(self.arguments | moved, self.share)
+
+
+# Trains one whole step, and returns its loss.
+Step = Callable[[Sequence[MicroBatch]], torch.Tensor]
 
 _PINNED = {"device": "cpu", "pin_memory": True}
 _ZERO: dict[str, dict[str, Any]] = {
@@ -31,28 +52,32 @@ def measure(job: Job, config: Any, rows: list[np.ndarray], device: torch.device)
     # Torch's default is one thread for each physical core, or whatever OMP_NUM_THREADS was left at.
     torch.set_num_threads(usable_cores())
     resident = job.system == "resident"
-    most_rows = job.resident_rows if resident else max(1, job.peer_tokens // job.row_length)
-    micro_batch_rows = max(count for count in range(1, most_rows + 1) if job.rows_per_step % count == 0)
     checkpointing = job.resident_checkpointing or not resident
+    attention = flat.ATTENTION if job.mixed else "sdpa"
+    step_rows = [rows[step * job.rows_per_step :][: job.rows_per_step] for step in range(job.total_steps)]
+    groups = group_rows(job, step_rows)
+    steps = [_micro_batches(job, config, step, liger=device.type == "cuda") for step in groups]
     settings: dict[str, Any] = {
-        "micro_batch_rows": micro_batch_rows,
+        "attention": attention,
         "checkpointing": checkpointing,
         "max_grad_norm": MAX_GRAD_NORM,
         "state": "bf16 weights and moments" if resident else "fp32 master and moments",
         "threads": torch.get_num_threads(),
     }
-    forward_arguments: dict[str, Any] = {"use_cache": False}
+    if job.mixed:
+        settings["micro_batch_tokens"] = [[sum(map(len, group)) for group in step] for step in groups]
+    else:
+        settings["micro_batch_rows"] = len(groups[0][0])
     if device.type == "cuda":
         _use_liger(config.model_type)
-        # Liger sizes its chunks of logits by the micro-batch. Those of a small one are too short to fill the GPU.
-        micro_batch_values = micro_batch_rows * job.row_length * config.hidden_size
-        forward_arguments["chunk_mem_const"] = max(1, job.loss_chunk_tokens * config.vocab_size // micro_batch_values)
-        settings["liger"] = {"chunk_mem_const": forward_arguments["chunk_mem_const"]}
+        settings["liger"] = {"loss_chunk_tokens": job.loss_chunk_tokens}
+        if job.mixed:
+            # As in Horizon. Otherwise the cached blocks of one micro-batch are of no use to a slightly larger one.
+            torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    if job.mixed:
+        _rehearse(random_model(first_layer_only(config), device, attention).train(), steps, device)
 
-    torch.manual_seed(0)
-    with device:
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa")
-    model.train()
+    model = random_model(config, device, attention).train()
     if checkpointing:
         model.gradient_checkpointing_enable()
     if resident:
@@ -60,7 +85,7 @@ def measure(job: Job, config: Any, rows: list[np.ndarray], device: torch.device)
     elif job.system == "fsdp2":
         step = _fsdp2_step(model, device)
     else:
-        settings["deepspeed"] = _deepspeed_config(job, micro_batch_rows)
+        settings["deepspeed"] = _deepspeed_config(job, len(steps[0][0].arguments["input_ids"]), len(steps[0]))
         step = _deepspeed_step(model, settings["deepspeed"])
     if device.type == "cuda":
         # Building the model on the GPU is this benchmark's short cut, so it is not held against the peer.
@@ -68,15 +93,28 @@ def measure(job: Job, config: Any, rows: list[np.ndarray], device: torch.device)
         torch.cuda.reset_peak_memory_stats()
 
     step_seconds, losses = [], []
-    for ids in torch.from_numpy(np.stack(rows)).split(job.rows_per_step):
+    for micro_batches in steps:
         started = time.perf_counter()
-        parts = ids.to(device).split(micro_batch_rows)
-        losses.append(step([{"input_ids": part, "labels": part, **forward_arguments} for part in parts]).item())
+        losses.append(step([micro_batch.to(device) for micro_batch in micro_batches]).item())
         if device.type == "cuda":
             torch.cuda.synchronize()
         step_seconds.append(time.perf_counter() - started)
         print(f"step {len(losses)}: {step_seconds[-1]:.2f} s, loss {losses[-1]:.4f}", flush=True)
-    yield Outcome(step_seconds, [job.tokens] * len(losses), losses, settings)
+    yield Outcome(step_seconds, [sum(map(len, step)) for step in step_rows], losses, settings)
+
+
+def group_rows(job: Job, steps: list[list[np.ndarray]]) -> list[list[list[np.ndarray]]]:
+    """The rows of each micro-batch of each step: in as few micro-batches as the job allows, of about one size."""
+    resident = job.system == "resident"
+    if not job.mixed:
+        most_rows = job.resident_rows if resident else max(1, job.peer_tokens // job.row_length)
+        size = max(count for count in range(1, most_rows + 1) if job.rows_per_step % count == 0)
+        return [[rows[start : start + size] for start in range(0, len(rows), size)] for rows in steps]
+    counts = [flat.fewest_groups(rows, job.resident_tokens if resident else job.peer_tokens) for rows in steps]
+    if job.system in _ZERO:
+        # DeepSpeed updates after a fixed number of micro-batches.
+        counts = [max(counts)] * len(steps)
+    return [flat.divide(rows, count) for rows, count in zip(steps, counts, strict=True)]
 
 
 def prebuild() -> None:
@@ -102,19 +140,41 @@ def _use_liger(model_type: str) -> None:
         getattr(liger, f"apply_liger_kernel_to_{model_type}")()
 
 
-def _accumulate(model: Any, micro_batches: Sequence[dict[str, Any]]) -> torch.Tensor:
+def _micro_batches(job: Job, config: Any, groups: list[list[np.ndarray]], *, liger: bool) -> list[MicroBatch]:
+    targets = [sum(len(row) - 1 for row in rows) for rows in groups]
+    micro_batches = []
+    for rows, count in zip(groups, targets, strict=True):
+        if job.mixed:
+            arguments = flat.collate(rows)
+        else:
+            arguments = dict.fromkeys(("input_ids", "labels"), torch.from_numpy(np.stack(rows)))
+        if liger:
+            # Liger sizes its chunks of logits by the micro-batch. Those of a small one are too short to fill the GPU.
+            values = arguments["input_ids"].numel() * config.hidden_size
+            arguments["chunk_mem_const"] = max(1, job.loss_chunk_tokens * config.vocab_size // values)
+        micro_batches.append(MicroBatch(arguments | {"use_cache": False}, count / sum(targets)))
+    return micro_batches
+
+
+def _rehearse(model: Any, steps: list[list[MicroBatch]], device: torch.device) -> None:
+    """See Note [Rehearsal]."""
+    for micro_batches in steps:
+        _accumulate(model, [micro_batch.to(device) for micro_batch in micro_batches])
+
+
+def _accumulate(model: Any, micro_batches: Sequence[MicroBatch]) -> torch.Tensor:
     losses = []
     for micro_batch in micro_batches:
-        loss = model(**micro_batch).loss
-        (loss / len(micro_batches)).backward()
+        loss = model(**micro_batch.arguments).loss * micro_batch.share
+        loss.backward()
         losses.append(loss.detach())
-    return torch.stack(losses).mean()
+    return torch.stack(losses).sum()
 
 
 def _resident_step(model: Any) -> Step:
     optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, weight_decay=0.0, fused=True)
 
-    def step(micro_batches: Sequence[dict[str, Any]]) -> torch.Tensor:
+    def step(micro_batches: Sequence[MicroBatch]) -> torch.Tensor:
         loss = _accumulate(model, micro_batches)
         torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_GRAD_NORM)
         optimizer.step()
@@ -145,7 +205,7 @@ def _fsdp2_step(model: Any, device: torch.device) -> Step:
     parameters = list(model.parameters())
     optimizer = torch.optim.AdamW(parameters, lr=LEARNING_RATE, weight_decay=0.0, fused=True)
 
-    def step(micro_batches: Sequence[dict[str, Any]]) -> torch.Tensor:
+    def step(micro_batches: Sequence[MicroBatch]) -> torch.Tensor:
         loss = _accumulate(model, micro_batches)
         with torch.no_grad():
             # One rank holds every shard, so the norm needs no collective.
@@ -160,10 +220,10 @@ def _fsdp2_step(model: Any, device: torch.device) -> Step:
     return step
 
 
-def _deepspeed_config(job: Job, micro_batch_rows: int) -> dict[str, Any]:
+def _deepspeed_config(job: Job, micro_batch_rows: int, micro_batches: int) -> dict[str, Any]:
     return {
         "train_micro_batch_size_per_gpu": micro_batch_rows,
-        "gradient_accumulation_steps": job.rows_per_step // micro_batch_rows,
+        "gradient_accumulation_steps": micro_batches,
         "gradient_clipping": MAX_GRAD_NORM,
         "bf16": {"enabled": True},
         "optimizer": {"type": "AdamW", "params": {"lr": LEARNING_RATE, "weight_decay": 0.0}},
@@ -178,14 +238,15 @@ def _deepspeed_step(model: Any, config: dict[str, Any]) -> Step:
     # DeepSpeed edits the dictionary that it is given, and this one is also the record of the settings.
     engine, *_ = deepspeed.initialize(model=model, model_parameters=list(model.parameters()), config=deepcopy(config))
 
-    def step(micro_batches: Sequence[dict[str, Any]]) -> torch.Tensor:
+    def step(micro_batches: Sequence[MicroBatch]) -> torch.Tensor:
         losses = []
         for micro_batch in micro_batches:
-            loss = engine(**micro_batch).loss
-            engine.backward(loss)
+            loss = engine(**micro_batch.arguments).loss * micro_batch.share
+            # DeepSpeed divides by the number of micro-batches.
+            engine.backward(loss * len(micro_batches))
             engine.step()
             losses.append(loss.detach())
-        return torch.stack(losses).mean()
+        return torch.stack(losses).sum()
 
     return step
 

@@ -1,5 +1,6 @@
 """The shapes of well-known models, to be filled with random weights."""
 
+from copy import deepcopy
 from typing import Any
 
 _KEYS = (
@@ -44,6 +45,24 @@ def model_config(name: str, layers: int | None = None, hidden: int | None = None
         shape["num_attention_heads"] = group * shape["num_key_value_heads"]
     special = _BY_MODEL_TYPE.get(shape["model_type"], {})
     return AutoConfig.for_model(**shape, **special, head_dim=_HEAD_DIM, dtype="bfloat16", use_cache=False)
+
+
+def first_layer_only(config: Any) -> Any:
+    shallow = deepcopy(config)
+    shallow.num_hidden_layers = 1
+    if getattr(config, "layer_types", None):
+        shallow.layer_types = config.layer_types[:1]
+    return shallow
+
+
+def random_model(config: Any, device: Any, attention: str = "sdpa") -> Any:
+    """In bf16, drawn on `device`, and the same at every call."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    with device:
+        return AutoModelForCausalLM.from_config(deepcopy(config), dtype=torch.bfloat16, attn_implementation=attention)
 
 
 def count_parameters(config: Any) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """Horizon as a benchmarked system, through its public interface only."""
 
 import gc
+import statistics
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,43 +9,40 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainerCallback
+import numpy as np
 
-from benchmarks.job import HORIZON, LEARNING_RATE, Job, Outcome
+from benchmarks import compilations
+from benchmarks.job import HORIZON, LORA, LORA_STEP, TRAINER_SETTINGS, Job, Outcome
+from benchmarks.timer import StepTimer
 from horizon import Trainer, TrainingArguments
 
+DECLARED_STEPS = 100_000
+"""Horizon does not compile for a short run, so it is told of a long one, which a callback then stops."""
 
-class StepTimer(TrainerCallback):
-    """Notes when each step ends.
+Dataset = list[dict[str, list[int]]]
 
-    The update of one step runs beside the next step's forward pass. So the time between two ends holds one whole
-    update, except in the first step, and waiting for the device here would only disturb that overlap.
-    """
 
-    def __init__(self) -> None:
-        self.marks_seconds: list[float] = []
-
-    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self.marks_seconds = [time.perf_counter()]
-
-    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        self.marks_seconds.append(time.perf_counter())
+def as_dataset(rows: list[np.ndarray]) -> Dataset:
+    return [{"input_ids": ids, "labels": ids} for ids in (row.tolist() for row in rows)]
 
 
 def training_settings(job: Job) -> dict[str, Any]:
     """Keyword arguments for `TrainingArguments`: the workload's, then the system name's, then those of `--set`."""
     settings: dict[str, Any] = {
-        "max_steps": job.warmup + job.steps,
+        **TRAINER_SETTINGS,
+        "max_steps": DECLARED_STEPS,
         "max_length": job.row_length,
         "per_device_train_batch_size": job.rows_per_step // job.gpus,
-        "learning_rate": LEARNING_RATE,
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "train_sampling_strategy": "sequential",
         "offload": {},
     }
     if job.workload == "chat":
         settings["packing"] = True
+    if job.workload == "lora":
+        adapter = {f"lora_{key.removeprefix('lora_')}": value for key, value in LORA.items()}
+        settings |= {"use_peft": True, **adapter, **LORA_STEP}
+        settings["gradient_accumulation_steps"] //= job.gpus
+    if job.evaluations:
+        settings |= {"eval_strategy": "steps", "eval_steps": job.total_steps // job.evaluations}
     name = HORIZON.fullmatch(job.system)
     assert name is not None
     if job.gpus > 1:
@@ -65,22 +63,53 @@ def state_format(args: TrainingArguments) -> str:
     return f"{master}, {moments}{', for LoRA adapters on a frozen bf16 base' * args.use_peft}"
 
 
-def measure(job: Job, config: Any, dataset: list[dict[str, list[int]]], scratch: Path) -> Iterator[Outcome]:
-    """Yields after the timed steps, and again after the round trip, whose failure then loses nothing."""
+def measure(job: Job, model: Any, dataset: Dataset, held_out: Dataset | None, scratch: Path) -> Iterator[Outcome]:
+    """Yields after the timed steps, and again after the round trip, whose failure then loses nothing.
+
+    `model` is a config or a folder.
+    """
     settings = training_settings(job)
     args = TrainingArguments(output_dir=str(scratch / "output"), **settings)
-    timer = StepTimer()
-    trainer = Trainer(model=config, args=args, train_dataset=dataset, callbacks=[timer])
+    timer, compiled = StepTimer(job.total_steps), compilations.CompilationLog()
+    started = time.perf_counter()
+    trainer = Trainer(model, args, train_dataset=dataset, eval_dataset=held_out, callbacks=[timer, compiled])
+    constructed = time.perf_counter()
     trainer.train()
 
     logged = [entry for entry in trainer.state.log_history if "loss" in entry]
     tokens_seen = [0, *(entry["num_input_tokens_seen"] for entry in logged)]
+    step_tokens = [after - before for before, after in pairwise(tokens_seen)]
+
+    def means(steps: slice) -> dict[str, float]:
+        """What Horizon logged, with the step time that was measured here."""
+        names = [name for name in logged[-1] if name.endswith("_seconds")]
+        found = {name: statistics.mean(entry[name] for entry in logged[steps]) for name in names}
+        return found | {"step_seconds": statistics.mean(timer.step_seconds[steps])}
+
+    columns = {
+        "construction_seconds": constructed - started,
+        "first_step_seconds": timer.first_step_ended - started,
+        "from_files": job.model_files is not None,
+        "means": means(job.timed),
+        "breakdown": logged[job.timed.stop - 1],
+        "compilations": compiled.entries,
+        "late_compilations": compilations.late(compiled.entries),
+        "round_trip": False,
+    }
+    if job.total_steps > job.timed.stop:
+        warm = slice(job.warmup, None)
+        columns["whole_run"] = {
+            "tokens_per_second": sum(step_tokens[warm]) / sum(timer.step_seconds[warm]),
+            "step_seconds": timer.step_seconds[warm],
+            "step_tokens": step_tokens[warm],
+            "means": means(warm),
+        }
     outcome = Outcome(
-        step_seconds=[end - start for start, end in pairwise(timer.marks_seconds)],
-        step_tokens=[after - before for before, after in pairwise(tokens_seen)],
+        step_seconds=timer.step_seconds,
+        step_tokens=step_tokens,
         losses=[entry["loss"] for entry in logged],
         settings={"optim": args.optim, "state": state_format(args), "max_grad_norm": args.max_grad_norm, **settings},
-        extra_columns={"breakdown": logged[-1], "round_trip": False},
+        extra_columns=columns,
     )
     yield outcome
 
@@ -94,7 +123,7 @@ def measure(job: Job, config: Any, dataset: list[dict[str, list[int]]], scratch:
         closed = time.perf_counter()
         # Weights load when they are first needed, so take a step with them.
         args = TrainingArguments(output_dir=str(scratch / "again"), **settings | {"max_steps": 1})
-        trainer = Trainer(model=str(scratch / "model"), args=args, train_dataset=dataset)
+        trainer = Trainer(model=str(scratch / "model"), args=args, train_dataset=dataset, eval_dataset=held_out)
         trainer.train()
         trip = {"round_trip": True, "save_seconds": saved - started, "reload_seconds": time.perf_counter() - closed}
         yield replace(outcome, extra_columns=outcome.extra_columns | trip)

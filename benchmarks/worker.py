@@ -1,6 +1,7 @@
 """Measures one system in a process of its own: `SCRATCH/job.json` in, `SCRATCH/row.json` out."""
 
 import faulthandler
+import gc
 import json
 import math
 import os
@@ -16,8 +17,8 @@ import psutil
 import torch
 
 from benchmarks import environment
-from benchmarks.job import PEERS, Job, Outcome
-from benchmarks.shapes import count_parameters, model_config, operations_per_token
+from benchmarks.job import PEERS, TRL_PEERS, Job, Outcome
+from benchmarks.shapes import count_parameters, model_config, operations_per_token, random_model
 
 
 def measure(job: Job, scratch: Path) -> Iterator[dict[str, Any]]:
@@ -30,31 +31,37 @@ def measure(job: Job, scratch: Path) -> Iterator[dict[str, Any]]:
     parameters, active_parameters = count_parameters(model_config(job.model, job.layers, job.hidden))
     rows = job.token_rows(config.vocab_size)
     # Attention's cost for a token follows the length of its own row, so long rows weigh more.
-    typical_length = sum(len(row) ** 2 for row in rows) / sum(len(row) for row in rows)
+    timed_rows = rows[job.timed.start * job.rows_per_step : job.timed.stop * job.rows_per_step] if job.mixed else rows
+    typical_length = sum(len(row) ** 2 for row in timed_rows) / sum(len(row) for row in timed_rows)
     token_operations = operations_per_token(config, active_parameters, typical_length)
     # Read before any system runs, because Reflow narrows this thread's CPU affinity.
     machine = {"hardware": environment.hardware(), "versions": environment.versions()}
 
-    # Each process imports one system only. Both calls make generators, so nothing is built before the baseline.
+    # Each process imports one system only. The calls make generators, so nothing is built before the baseline.
     outcomes: Iterator[Outcome]
-    if job.system in PEERS:
+    if job.system in TRL_PEERS:
+        from benchmarks import trl_peer
+
+        outcomes = trl_peer.measure(job, config, rows, device, scratch)
+    elif job.system in PEERS:
         from benchmarks import peers
 
         outcomes = peers.measure(job, config, rows, device)
     else:
         from benchmarks import streamed
 
-        dataset = [{"input_ids": ids, "labels": ids} for ids in (row.tolist() for row in rows)]
-        outcomes = streamed.measure(job, config, dataset, scratch)
+        model = _model_folder(Path(job.model_files) / job.model_label, config, device) if job.model_files else config
+        held_out = streamed.as_dataset(job.evaluation_rows(config.vocab_size)) if job.evaluations else None
+        outcomes = streamed.measure(job, model, streamed.as_dataset(rows), held_out, scratch)
     if device.type == "cuda":
         _warm_up_cuda(device)
     baseline_bytes = psutil.Process().memory_info().rss
 
     for outcome in outcomes:
-        if len(outcome.losses) != job.warmup + job.steps or not all(map(math.isfinite, outcome.losses)):
-            raise RuntimeError(f"Expected {job.warmup + job.steps} finite losses, got {outcome.losses}.")
-        step_seconds = outcome.step_seconds[job.warmup :]
-        step_tokens = outcome.step_tokens[job.warmup :]
+        if len(outcome.losses) != job.total_steps or not all(map(math.isfinite, outcome.losses)):
+            raise RuntimeError(f"Expected {job.total_steps} finite losses, got {outcome.losses}.")
+        step_seconds = outcome.step_seconds[job.timed]
+        step_tokens = outcome.step_tokens[job.timed]
         tokens_per_second = sum(step_tokens) / sum(step_seconds)
         host_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - baseline_bytes
         if job.gpus > 1:
@@ -81,9 +88,25 @@ def measure(job: Job, scratch: Path) -> Iterator[dict[str, Any]]:
             "losses": outcome.losses,
             **outcome.extra_columns,
             "settings": outcome.settings,
+            **({"package": job.package} if job.package else {}),
             **machine,
             "run": job.run or environment.run_id(),
         }
+
+
+def _model_folder(folder: Path, config: Any, device: torch.device) -> str:
+    """The random model as files, which are written unless they are there."""
+    if not folder.exists():
+        partial = folder.with_name(f"{folder.name}.partial")
+        # Small shards, so that writing stays below the host peak of training.
+        random_model(config, device).save_pretrained(partial, max_shard_size="1GB")
+        os.sync()  # Otherwise the disk would be busy during this run, and not during the next.
+        partial.rename(folder)
+        gc.collect()
+        if device.type == "cuda":
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+    return str(folder)
 
 
 def _warm_up_cuda(device: torch.device) -> None:

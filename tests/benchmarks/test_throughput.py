@@ -1,4 +1,6 @@
 import json
+import math
+import random
 import statistics
 
 import pytest
@@ -6,10 +8,17 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
-from benchmarks import peers, throughput, worker
-from benchmarks.shapes import count_parameters, model_config, operations_per_token
+from benchmarks import flat, peers, throughput, worker
+from benchmarks.shapes import count_parameters, model_config, operations_per_token, random_model
 
 TINY = "--model tiny --tokens 32 --row-length 8 --steps 2"
+MIXED = "--model tiny --workload mixed --tokens 2400 --row-length 300 --warmup 1 --steps 1"
+
+
+@pytest.fixture
+def on_cpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(peers, "usable_cores", lambda: 1)
 
 
 def jobs(arguments):
@@ -59,8 +68,60 @@ def test_chat_rows_have_the_stated_lengths_and_fill_every_step():
     assert job.rows_per_step == 16
 
 
+def test_mixed_rows_follow_their_definition_and_are_the_same_for_every_system():
+    ours, peer = jobs("--systems horizon,reflow --workload mixed --tokens 32768 --horizon-steps 50")
+    assert (ours.rows_per_step, ours.row_length, ours.total_steps, peer.total_steps) == (54, 4096, 50, 5)
+    assert ours.timed == peer.timed
+    draw = random.Random(0).lognormvariate
+    rows = ours.token_rows(100)
+    assert list(map(len, rows)) == [min(4096, max(8, round(draw(math.log(400), 1)))) for _ in range(50 * 54)]
+    assert all((mine == theirs).all() for mine, theirs in zip(rows, peer.token_rows(100), strict=False))
+    assert jobs("--workload mixed --tokens 65536")[0].rows_per_step == 108
+
+
+def test_resident_gets_even_micro_batches_that_fit_and_reflow_the_whole_step():
+    resident, reflow = jobs("--systems resident,reflow --workload mixed --tokens 32768")
+    rows = resident.token_rows(100)
+    steps = [rows[start : start + 54] for start in range(0, len(rows), 54)]
+    for step, groups in zip(steps, peers.group_rows(resident, steps), strict=True):
+        sizes = [sum(map(len, group)) for group in groups]
+        assert sorted(id(ids) for group in groups for ids in group) == sorted(map(id, step))
+        assert 0.97 * max(sizes) < min(sizes) <= max(sizes) <= 8192
+        assert len(groups) == math.ceil(sum(sizes) / 8192)
+    assert {len(groups) for groups in peers.group_rows(reflow, steps)} == {1}
+
+
+def test_flat_rows_give_the_loss_and_gradients_of_rows_alone():
+    config, generator = model_config("tiny"), torch.Generator().manual_seed(0)
+    rows = [torch.randint(config.vocab_size, (length,), generator=generator) for length in (9, 30, 17)]
+    alone, together = (random_model(config, torch.device("cpu"), name).float() for name in ("eager", flat.ATTENTION))
+    targets = sum(len(ids) - 1 for ids in rows)
+    expected = sum(alone(ids[None], labels=ids[None]).loss * (len(ids) - 1) / targets for ids in rows)
+    masks = []
+    attention = together.model.layers[0].self_attn
+    attention.register_forward_pre_hook(lambda _, __, kwargs: masks.append(kwargs["attention_mask"]), with_kwargs=True)
+    loss = together(**flat.collate([ids.numpy() for ids in rows])).loss
+    (expected + loss).backward()
+    assert masks == [None]
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close([p.grad for p in together.parameters()], [p.grad for p in alone.parameters()])
+
+
 @pytest.mark.parametrize(
-    "arguments", ["--systems zero4", "--tokens 1000", "--systems resident --workload chat", "--steps 0", "--set fp8"]
+    "arguments",
+    [
+        "--systems zero4",
+        "--tokens 1000",
+        "--systems resident --workload chat",
+        "--steps 0",
+        "--set fp8",
+        "--systems trl --workload mixed",
+        "--systems resident --workload lora",
+        "--systems horizon --workload lora --tokens 4096",
+        "--horizon-steps 4",
+        "--horizon-steps 8 --evaluations 2",
+        "--package nowhere --out rows.json",
+    ],
 )
 def test_mistakes_are_refused_before_anything_runs(arguments):
     with pytest.raises(SystemExit, match="2"):
@@ -90,6 +151,30 @@ def test_ratios_stay_within_one_run_and_workload():
     assert throughput.ratios(rows, rows[-1]) == ["horizon on chat / horizon: 0.900", "horizon / zero2: 2.000"]
 
 
+def test_mixed_rows_are_compared_only_over_the_same_steps():
+    mixed = {"workload": "mixed", "step_tokens": [30, 35]}
+    rows = [
+        row("horizon"),
+        row("resident", 1.0),
+        row("reflow", 45.0, **mixed),
+        row("zero2", **mixed | {"step_tokens": [30]}),
+        row("horizon", 90.0, **mixed),
+    ]
+    assert throughput.ratios(rows, rows[-1])[1:] == [
+        "horizon on mixed / horizon: 0.900",
+        "horizon on mixed / reflow: 2.000",
+    ]
+
+
+def test_another_copy_of_the_package_comes_before_the_working_directory(tmp_path, monkeypatch):
+    for folder in ("here", "other"):
+        (tmp_path / folder / "horizon").mkdir(parents=True)
+        (tmp_path / folder / "horizon/__init__.py").write_text(f"raise SystemExit('the copy in {folder}')")
+    monkeypatch.chdir(tmp_path / "here")
+    (job,) = jobs(f"{TINY} --systems horizon --package ../other --out rows.json")
+    assert "the copy in other" in throughput.run_job(job, 300)[1]
+
+
 def test_a_failed_system_is_reported_and_the_next_still_runs(tmp_path, monkeypatch, capsys):
     # Stands in for the interpreter that runs a worker, whose folder is the last argument.
     measured = row("resident", host_bytes_per_parameter=1.0, gpu_peak_gib=None, step_seconds=[1.0])
@@ -111,9 +196,7 @@ def test_a_failed_system_is_reported_and_the_next_still_runs(tmp_path, monkeypat
     assert json.loads(out.read_text()) == [measured]
 
 
-def test_micro_batches_do_not_change_what_resident_trains(tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(peers, "usable_cores", lambda: 1)
+def test_micro_batches_do_not_change_what_resident_trains(tmp_path, on_cpu):
     (whole,) = worker.measure(*jobs(f"{TINY} --systems resident"), tmp_path)
     (split,) = worker.measure(*jobs(f"{TINY} --systems resident --resident-rows 3 --resident-checkpointing"), tmp_path)
     assert (whole["settings"]["micro_batch_rows"], split["settings"]["micro_batch_rows"]) == (4, 2)
@@ -122,8 +205,34 @@ def test_micro_batches_do_not_change_what_resident_trains(tmp_path, monkeypatch)
     assert whole["tokens_per_second"] == pytest.approx(64 / sum(whole["step_seconds"]))
 
 
-def test_horizon_is_timed_exported_and_loaded_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+def test_horizon_and_resident_train_the_same_mixed_steps(tmp_path, on_cpu):
+    options = "--systems horizon,resident --resident-tokens 600 --horizon-steps 4 --evaluations 2"
+    (ours,), (peer,) = (worker.measure(job, tmp_path) for job in jobs(f"{MIXED} {options} --model-files {tmp_path}"))
+    assert len(peer["settings"]["micro_batch_tokens"][0]) > 1
+    assert ours["step_tokens"] == peer["step_tokens"] == ours["whole_run"]["step_tokens"][:1]
+    assert ours["losses"][:2] == pytest.approx(peer["losses"], rel=5e-4)
+    assert (ours["settings"]["max_steps"], len(ours["losses"])) == (100_000, 4)
+    assert "packing" not in ours["settings"]
+    assert [entry["step"] for entry in ours["compilations"] if entry["after"] == "evaluation"] == [2, 4]
+    assert ours["first_step_seconds"] > ours["construction_seconds"] + ours["warmup_seconds"][0]
+    assert {"planned_step_seconds", "compute_seconds", "update_wait_seconds"} < set(ours["whole_run"]["means"])
+
+
+def test_horizon_and_trl_train_the_same_lora_recipe(tmp_path, on_cpu):
+    options = "--model tiny --workload lora --row-length 32 --warmup 0 --steps 1 --systems horizon,trl"
+    (ours,), (peer,) = (worker.measure(job, tmp_path) for job in jobs(f"{options} --model-files {tmp_path}"))
+    assert ours["step_tokens"] == peer["step_tokens"]
+    assert ours["losses"] == pytest.approx(peer["losses"], rel=5e-4)
+    for key, value in {
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 8,
+        "lora_dropout": 0.05,
+    }.items():
+        assert ours["settings"][key] == peer["settings"][key] == value
+    assert peer["settings"]["gradient_checkpointing"]
+
+
+def test_horizon_is_timed_exported_and_loaded_again(tmp_path, on_cpu):
     (job,) = jobs(f"{TINY} --systems horizon-20gib --round-trip --set offload.activations=recompute --set seed=3")
     timed, reloaded = worker.measure(job, tmp_path)
     assert (timed["round_trip"], reloaded["round_trip"]) == (False, True)
