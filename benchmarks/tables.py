@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.job import PEERS
+from benchmarks.job import MIXED_STEP_TOKENS, PEERS
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "docs/benchmarks.md", ROOT / "docs/multi-gpu.md"]
@@ -26,6 +26,9 @@ SYSTEMS = {
     "zero3": "DeepSpeed ZeRO-3 offload",
     "zero2": "DeepSpeed ZeRO-Offload",
     "fsdp2": "FSDP2 offload",
+    "trl": "TRL",
+    "trl-no-checkpointing": "TRL without gradient checkpointing",
+    "transformers": "transformers' `Trainer`",
 }
 _MEMORY = ["GPU GiB", "Host GiB", "Host bytes a parameter"]
 
@@ -38,10 +41,50 @@ def results(name: str) -> Any:
     return json.loads((ROOT / f"benchmarks/results/{name}.json").read_text())
 
 
-def side_by_side(model: str, tokens: int) -> dict[str, Row]:
+def side_by_side(model: str, tokens: int, workload: str = "reference") -> dict[str, Row]:
     """The rows that were measured on the same host as Horizon's, by system."""
-    rows = {r["system"]: r for r in results("throughput") if (r["model"], r["tokens_per_step"]) == (model, tokens)}
-    return {name: rows[name] for name in SYSTEMS if name in rows and rows[name]["run"] == rows["horizon"]["run"]}
+    keys, wanted = ("model", "tokens_per_step", "workload"), (model, tokens, workload)
+    return _beside_horizon(row for row in results("throughput") if tuple(row[key] for key in keys) == wanted)
+
+
+def _beside_horizon(candidates: Iterable[Row]) -> dict[str, Row]:
+    """Steps of mixed rows differ in size, so there a row must also have timed the very same steps."""
+    rows = {row["system"]: row for row in candidates}
+    ours = rows["horizon"]
+    keys = ("run",) if ours["workload"] == "reference" else ("run", "step_tokens")
+    return {name: rows[name] for name in SYSTEMS if name in rows and all(rows[name][key] == ours[key] for key in keys)}
+
+
+def mixed() -> Table:
+    yield ["System", "Rows", "Real tokens/s", "Horizon on mixed rows against it", "MFU", *_MEMORY]
+    ours, *others = side_by_side("qwen3-4b", MIXED_STEP_TOKENS, "mixed").values()
+    equal = side_by_side("qwen3-4b", MIXED_STEP_TOKENS)["horizon"]
+    for row in (ours, *[equal] * (equal["run"] == ours["run"]), *others):
+        figures = _rate(row), _ratio(ours, row), f"{row['mfu']:.1%}"
+        yield [_system(row), "Equal" if row is equal else "Mixed", *figures, *_memory(row)]
+
+
+def lora() -> Table:
+    yield ["System", "Real tokens/s", "Horizon against it", "GPU GiB", "Host GiB"]
+    rows = _beside_horizon(results("lora"))
+    for row in rows.values():
+        yield [_system(row), _rate(row), _ratio(rows["horizon"], row), *_memory(row)[:2]]
+
+
+def startup() -> Table:
+    yield ["Compilation", "Seconds to the end of the first step", "Delay"]
+    runs = results("startup")["runs"]
+    for name, label in (("uncompiled", "Off"), ("empty_cache", "Empty cache"), ("full_cache", "Full cache")):
+        yield [label, f"{runs[name]['first_step_seconds']:.1f}", f"{runs[name]['delay_seconds']:.1f}"]
+
+
+def small_model() -> Table:
+    yield ["System", "Median step, s", "Mean step, s", "Whole command, s", "Last loss", "Largest gap in the loss"]
+    measured = results("small_model")
+    for name, gap in (("horizon", f"{measured['largest_relative_gap']:.2%}"), ("transformers", "")):
+        run = measured["systems"][name]
+        steps = [f"{run[f'{kind}_step_seconds']:.3f}" for kind in ("median", "mean")]
+        yield [SYSTEMS[name], *steps, f"{run['command_seconds']:.0f}", f"{run['losses'][-1]:.3f}", gap]
 
 
 def speed() -> Table:
@@ -80,10 +123,12 @@ def predictions() -> Table:
     yield ["System", "Model", "Tokens a step", "Host peak", "GPU peak", "Step time"]
     for row in itertools.chain(*map(results, ("throughput", "sweep", "capacity"))):
         if "planned_step_seconds" in (planned := row.get("breakdown", {})):
-            predicted = planned["planned_host_bytes"], planned["planned_gpu_bytes"], planned["planned_step_seconds"]
+            step_seconds = row.get("means", planned)["planned_step_seconds"]
+            predicted = planned["planned_host_bytes"], planned["planned_gpu_bytes"], step_seconds
             measured = row["host_peak_gib"] * 2**30, row["gpu_peak_gib"] * 2**30, _seconds(row)
             errors = [f"{ours / real - 1:+.1%}" for ours, real in zip(predicted, measured, strict=True)]
-            yield [_system(row), _model(row), f"{row['tokens_per_step']:,}", *errors]
+            tokens = f"{row['tokens_per_step']:,}" + ", mixed rows" * (row["workload"] == "mixed")
+            yield [_system(row), _model(row), tokens, *errors]
 
 
 def experts() -> Table:
@@ -142,6 +187,10 @@ def _shape(row: Row) -> str:
 
 def _rate(row: Row) -> str:
     return f"{row['tokens_per_second']:,.0f}"
+
+
+def _ratio(ours: Row, other: Row) -> str:
+    return f"{ours['tokens_per_second'] / other['tokens_per_second']:.2f}"
 
 
 def _seconds(row: Row) -> float:

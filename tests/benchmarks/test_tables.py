@@ -11,12 +11,41 @@ def test_the_manual_shows_the_committed_results(page):
 
 
 def test_only_rows_from_one_host_are_compared(monkeypatch):
-    workload = {"model": "tiny", "tokens_per_step": 32}
+    workload = {"model": "tiny", "tokens_per_step": 32, "workload": "reference"}
     rows = [
         workload | {"system": name, "run": run} for name, run in (("horizon", "a"), ("zero2", "b"), ("reflow", "a"))
     ]
     monkeypatch.setattr(tables, "results", lambda name: rows)
     assert list(tables.side_by_side("tiny", 32)) == ["horizon", "reflow"]
+
+
+def measured(system, tokens_per_second, workload="mixed", **changes):
+    figures = {"mfu": 0.5, "gpu_peak_gib": 1, "host_peak_gib": 2, "host_bytes_per_parameter": 3, "step_tokens": [5, 7]}
+    identity = {"system": system, "model": "qwen3-4b", "tokens_per_step": 32768, "workload": workload, "run": "a"}
+    return identity | figures | {"tokens_per_second": tokens_per_second} | changes
+
+
+def test_mixed_rows_stand_beside_equal_rows_and_the_peers_that_timed_the_same_steps(monkeypatch):
+    rows = [
+        measured("reflow", 60),
+        measured("zero2", 1, step_tokens=[5]),
+        measured("horizon", 90),
+        measured("horizon", 100, "reference"),
+        measured("resident", 120),
+        measured("resident", 1, "reference"),
+    ]
+    monkeypatch.setattr(tables, "results", lambda name: rows)
+    assert [line[:4] for line in tables.mixed()][1:] == [
+        ["Horizon", "Mixed", "90", "1.00"],
+        ["Horizon", "Equal", "100", "0.90"],
+        ["All on the GPU", "Mixed", "120", "0.75"],
+        ["DeepSpeed Reflow", "Mixed", "60", "1.50"],
+    ]
+
+
+def test_the_lora_table_gives_horizons_speed_against_trls(monkeypatch):
+    monkeypatch.setattr(tables, "results", lambda name: [measured("trl", 40, "lora"), measured("horizon", 90, "lora")])
+    assert [line[:3] for line in tables.lora()][1:] == [["Horizon", "90", "1.00"], ["TRL", "40", "2.25"]]
 
 
 def test_the_readme_repeats_the_measured_headlines():
