@@ -11,7 +11,7 @@ IGNORED = -100
 
 @dataclass
 class Batch:
-    """One micro-batch on the host: either right-padded rows, or documents packed end to end in a single row."""
+    """One micro-batch on the host: either right-padded rows, or flat: documents end to end in a single row."""
 
     inputs: dict[str, Any]
     """Keyword arguments for the model's forward: `input_ids` [rows, length] and whatever else it needs."""
@@ -19,12 +19,14 @@ class Batch:
     """[rows, length], aligned with `input_ids`. Padding and the first token of every document are `IGNORED`."""
     lengths: list[int]
     """Each document's length in tokens, in order, without padding."""
-    packed: bool = False
+    flat: bool = False
     """If set, `inputs` has one row and `position_ids` that restart at each document."""
     columns: list[dict[str, Any]] = field(default_factory=list)
     """Each row's other columns, for a custom loss. A preference pair is one row of two documents."""
     rows: list[Any] = field(default_factory=list)
     """The rows that it was made from."""
+    router_groups: list[int] | None = None
+    """If a flat batch joins several of the user's micro-batches and each has its own router loss: their tokens."""
 
     @property
     def tokens(self) -> int:

@@ -1,6 +1,7 @@
 """All that is known of a run before any weight exists: where it computes, its units, and what they cost."""
 
 import copy
+import logging
 import os
 from collections.abc import Collection
 
@@ -9,16 +10,18 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from horizon.config import TrainingArguments
 from horizon.errors import UsageError
+from horizon.machine import can_compile
 from horizon.model import traits
 from horizon.model.adapters import Adapters, add_adapters, has_dropout
 from horizon.model.costs import model_costs
 from horizon.model.fp8 import check_fp8
-from horizon.model.kernels import can_compile
 from horizon.model.skeleton import build_skeleton, freeze, vision_tower
 from horizon.model.units import plan_units
 from horizon.plan import Hardware, Planner, detect_hardware
 from horizon.probe import with_measured_rates
 from horizon.store.layout import StateFormat
+
+logger = logging.getLogger(__name__)
 
 
 class Blueprint:
@@ -39,7 +42,11 @@ class Blueprint:
         self.device = _choose_device(args)
         on_gpu = self.device.type == "cuda"
         self.bf16 = on_gpu if args.bf16 is None else args.bf16
-        self.fused = (on_gpu if args.torch_compile is None else args.torch_compile) and can_compile()
+        self.fused = on_gpu if args.torch_compile is None else args.torch_compile
+        """Whether blocks may be compiled."""
+        if self.fused and not can_compile():
+            logger.warning("No C compiler was found, so fused kernels are left out and training is slower")
+            self.fused = False
         if args.fp8 and not other_gpu:
             check_fp8(self.device, self.bf16)
         self.skeleton = self.build_skeleton()
@@ -51,8 +58,8 @@ class Blueprint:
             raise UsageError("Every parameter of the model is frozen, so there is nothing to train")
         self.adapters = Adapters(self.skeleton) if args.use_peft else None
         self.costs = model_costs(self.skeleton)
-        self.keeps_batches = traits.depends_on_split(self.config) or has_dropout(self.skeleton)
-        """Whether the user's micro-batches must stay as they are."""
+        self.random = traits.is_random(self.config) or has_dropout(self.skeleton)
+        """Whether a training pass draws random numbers."""
         self.needs_mask = traits.has_router_loss(self.config)
         """Whether padding would count towards the loss unless it is masked."""
 
@@ -77,14 +84,15 @@ class Blueprint:
         measured = hardware.on_gpu and not self.args.full_determinism
         return with_measured_rates(hardware, self.device) if measured else hardware
 
-    def planner(self, hardware: Hardware | None = None) -> Planner:
+    def planner(self, hardware: Hardware | None = None, *, compiled: bool = True) -> Planner:
         hardware = hardware or self.hardware()
         return Planner(
             self.costs,
             self.layout,
             hardware,
             bf16=self.bf16,
-            fused=self.fused,
+            fused=self.fused and compiled,
+            triton=can_compile(),
             activations=self.args.offload.activations,
             clips=bool(self.args.max_grad_norm),
             fp8=self.args.fp8,

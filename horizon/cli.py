@@ -78,12 +78,13 @@ def plan(
     overrides: Overrides = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     cores: Annotated[int | None, typer.Option(min=1, help="The cores of another machine.")] = None,
+    data: Annotated[bool, typer.Option("--data", help="Tokenise the data, and plan for its real lengths.")] = False,
 ) -> None:
-    """Predict memory, disk and speed from the model's config alone."""
-    args = _load(recipe, overrides, needs=("model_name_or_path",))
+    """Predict memory, disk and speed, without loading any weights."""
+    args = _load(recipe, overrides, needs=("model_name_or_path", "datasets") if data else ("model_name_or_path",))
     from horizon.forecast import describe, forecast
 
-    report = forecast(args, cores)
+    report = forecast(args, cores, reads_data=data)
     print(json.dumps(report, indent=2) if as_json else describe(report))
 
 

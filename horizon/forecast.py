@@ -6,15 +6,19 @@ from typing import Any
 
 from horizon.blueprint import Blueprint
 from horizon.config import TrainingArguments
+from horizon.data import prepare
 from horizon.errors import UsageError
 from horizon.machine import usable_cores
+from horizon.model import traits
 from horizon.model.repository import Repository
-from horizon.plan import Hardware
+from horizon.model.skeleton import is_vision_language
+from horizon.plan import Hardware, Workload
 from horizon.plan.hardware import GIB
 from horizon.plan.memory import WaveShape
 from horizon.plan.ranks import RanksModel, Topology, rank_hardware
 from horizon.plan.timing import StepTime
-from horizon.stepper import workload
+from horizon.planning import batching_of, workload_for, workload_of
+from horizon.verify import may_run_flat
 
 _GRADIENT_PLACES = {
     "host": "wait in host memory",
@@ -23,10 +27,11 @@ _GRADIENT_PLACES = {
 }
 
 
-def forecast(args: TrainingArguments, cores: int | None = None) -> dict[str, Any]:
+def forecast(args: TrainingArguments, cores: int | None = None, *, reads_data: bool = False) -> dict[str, Any]:
     """A budget that the recipe states is taken to exist, so that another machine can be described."""
     assert args.model_name_or_path is not None
-    config = Repository(args.model_name_or_path, args.model_revision, args.trust_remote_code).read_config()
+    files = Repository(args.model_name_or_path, args.model_revision, args.trust_remote_code)
+    config = files.read_config()
     offload = args.offload
     if gpu_described := bool(offload.gpu_memory and not args.use_cpu):
         args = args.model_copy(update={key: True for key in ("bf16", "torch_compile") if getattr(args, key) is None})
@@ -40,10 +45,7 @@ def forecast(args: TrainingArguments, cores: int | None = None) -> dict[str, Any
         host_bytes=offload.host_memory or hardware.host_bytes,
         **({"cores": cores, "updates_per_second": None} if cores else {}),  # type: ignore[arg-type]
     )
-    row_tokens = args.max_length or getattr(config.get_text_config(), "max_position_embeddings", None)
-    if not row_tokens:
-        raise UsageError("The model's config gives no longest row, so set max_length")
-    step = workload(blueprint, row_tokens, regroups=not blueprint.keeps_batches)
+    step = _workload_of_data(blueprint, files) if reads_data else _workload_of_config(blueprint)
     layout, ranks = blueprint.layout, args.num_processes or 1
     topology = Topology(ranks, fabric="nvlink" if hardware.on_gpu else "gloo")
     planner = blueprint.planner(rank_hardware(hardware, layout, topology) if ranks > 1 else hardware)
@@ -54,8 +56,9 @@ def forecast(args: TrainingArguments, cores: int | None = None) -> dict[str, Any
         time = model.step(model.choose(offload.delivery, offload.reduction))
         host_bytes = planner.hardware.whole_host_bytes(estimate.host_bytes, layout.host_bytes)
         estimate = dataclasses.replace(estimate, host_bytes=host_bytes, time=time)
-    first_tokens = min(plan.first_wave_tokens, step.step_tokens)
-    first_wave = WaveShape(first_tokens, plan.batch_tokens, row_tokens, last=first_tokens == step.step_tokens)
+    first_tokens = min(plan.first_wave_tokens, step.usual_step)
+    batch_tokens = min(plan.batch_tokens, first_tokens)
+    first_wave = WaveShape(first_tokens, batch_tokens, step.row_tokens, last=first_tokens == step.usual_step)
     model_bytes = layout.parameters * (config.dtype.itemsize if config.dtype else 2 if blueprint.bf16 else 4)
     saved_bytes = blueprint.adapters.size_bytes if blueprint.adapters else model_bytes
     policies = planner.policies(plan, first_wave)
@@ -74,15 +77,36 @@ def forecast(args: TrainingArguments, cores: int | None = None) -> dict[str, Any
         "checkpoint_disk_bytes": saved_bytes + (0 if args.save_only_model else layout.state_bytes),
         "scratch_disk_bytes": estimate.disk_bytes,
         "gradients": plan.gradients,
-        "tokens_per_step": ranks * step.step_tokens,
-        "tokens_per_second": ranks * step.step_tokens / estimate.time.total,
+        "tokens_per_step": ranks * step.usual_step,
+        "real_lengths": reads_data,
+        "tokens_per_second": ranks * step.usual_step / estimate.time.total,
         "step_seconds": dataclasses.asdict(estimate.time),
         "bottleneck": bottleneck,
         "relief": relief,
         "micro_batch_tokens": plan.batch_tokens,
-        "waves": 1 + -(-(step.step_tokens - first_wave.tokens) // plan.wave_tokens),
+        "waves": 1 + -(-(step.usual_step - first_wave.tokens) // plan.wave_tokens),
         "activations": dict(Counter(policies)),
     }
+
+
+def _workload_of_config(blueprint: Blueprint) -> Workload:
+    args, config = blueprint.args, blueprint.config
+    row_tokens = args.max_length or getattr(config.get_text_config(), "max_position_embeddings", None)
+    if not row_tokens:
+        raise UsageError("The model's config gives no longest row, so set max_length")
+    kept = (
+        traits.depends_on_split(config) or traits.drops_layers(config) or (blueprint.random and args.full_determinism)
+    )
+    return workload_for(blueprint, row_tokens, args.per_device_train_batch_size, kept=kept)
+
+
+def _workload_of_data(blueprint: Blueprint, files: Repository) -> Workload:
+    args, config = blueprint.args, blueprint.config
+    data = prepare(args, files.read_processor(is_vision_language(config)), config)
+    assert data.train is not None
+    flat = may_run_flat(config, args, images=data.has_images)
+    batching = batching_of(blueprint, data, data.train, flat=flat, train=True)
+    return workload_of(blueprint, batching, data.train, args.per_device_train_batch_size)
 
 
 def _bottleneck(time: StepTime, *, recomputes: bool) -> tuple[str, str]:
@@ -98,6 +122,7 @@ def describe(report: dict[str, Any]) -> str:
         return f"{report[key] / GIB:,.1f} GiB"
 
     policies = ", ".join(f"{count} {policy}" for policy, count in report["activations"].items())
+    lengths = "on average" if report["real_lengths"] else "if every row is max_length (--data reads the rows)"
     lines = {
         "Parameters": f"{report['parameters']:,}",
         "Host memory": f"{size('host_bytes')} of {size('host_budget_bytes')}",
@@ -105,7 +130,7 @@ def describe(report: dict[str, Any]) -> str:
         "Disk": f"{size('model_disk_bytes')} for the model, {size('checkpoint_disk_bytes')} for each checkpoint"
         + f", {size('scratch_disk_bytes')} at disk_path" * bool(report["scratch_disk_bytes"]),
         "Gradients": _GRADIENT_PLACES[report["gradients"]],
-        "Step": f"{report['tokens_per_step']:,} tokens if every row is max_length; waves: {report['waves']}; "
+        "Step": f"{report['tokens_per_step']:,} tokens {lengths}; waves: {report['waves']}; "
         f"micro-batches of {report['micro_batch_tokens']:,} tokens",
         "Blocks": policies,
         "Predicted": f"{report['tokens_per_second']:,.0f} tokens/s",

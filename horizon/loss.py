@@ -34,7 +34,7 @@ ComputeLoss = Callable[[Any, dict[str, Any], Totals], Tensor | Mapping[str, Any]
 def by_row(log_probabilities: Tensor, batch: Batch) -> list[Any]:
     """From the device's layout to each row's targets, in order. A pair gets a tuple of its two sides'."""
     targets = batch.labels != IGNORED
-    documents = targets[0].split(batch.lengths) if batch.packed else targets
+    documents = targets[0].split(batch.lengths) if batch.flat else targets
     # Counted on the host, so that nothing here waits for the device.
     positions = targets.flatten().nonzero().squeeze(1).to(log_probabilities.device, non_blocking=True)
     scores = log_probabilities.flatten()[positions].split([int(document.sum()) for document in documents])

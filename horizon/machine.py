@@ -1,11 +1,14 @@
-"""The cores and memory that this process may really use, container limits counted."""
+"""What this process may really use: cores and memory, container limits counted, a C compiler and a cache folder."""
 
+import json
 import math
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+import xxhash
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
@@ -35,6 +38,17 @@ def available_host_bytes() -> int:
             )
             available = min(available, int(limit[0]) - int(used[0]) + cache)
     return available
+
+
+def can_compile() -> bool:
+    """Whether Triton will find the C compiler that it builds its launchers with."""
+    return bool(os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"))
+
+
+def cache_path(kind: str, *key: object) -> Path:
+    """The file in the user's cache folder that remembers one result. Any change to `key` names another."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "horizon"
+    return folder / f"{kind}-{xxhash.xxh3_64_hexdigest(json.dumps(key).encode())}.json"
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

@@ -2,16 +2,14 @@
 
 import dataclasses
 import json
-import os
 import platform
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
 import torch
-import xxhash
 
+from horizon.machine import cache_path
 from horizon.optim import Hyperparameters, Updates
 from horizon.plan import Hardware
 from horizon.store import Layout, Store, TensorSpec
@@ -30,14 +28,13 @@ _COPY_BYTES = 128 << 20
 
 def with_measured_rates(hardware: Hardware, device: torch.device) -> Hardware:
     machine = [platform.node(), torch.cuda.get_device_name(device), hardware.cores, torch.__version__, _METHOD]
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "horizon"
-    path = folder / f"rates-{xxhash.xxh3_64_hexdigest(json.dumps(machine).encode())}.json"
+    path = cache_path("rates", *machine)
     with suppress(OSError, ValueError, TypeError):
         return dataclasses.replace(hardware, **json.loads(path.read_bytes()))
     rates = _measure(device, hardware.cores)
     torch.cuda.empty_cache()
     with suppress(OSError):  # Without a cache, the next run measures again.
-        folder.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(rates))
     return dataclasses.replace(hardware, **rates)  # type: ignore[arg-type]
 

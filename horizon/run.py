@@ -53,6 +53,7 @@ class Run:
         """Also gives the number of the signal that stopped the run, if one did."""
         self._ranks.on_lead(lambda: self._output.claim(resume, source_folder))
         try:
+            self._stepper.freeze()
             self._begin(resume)
             with StopRequests() as self._stop:
                 return self._loop(), self._signal
@@ -86,11 +87,16 @@ class Run:
         self._totals = {"loss": 0.0, "steps": 0, "skips_in_a_row": 0}
         if checkpoint and self._stepper.reference:
             self._stepper.reference.load(checkpoint.path)
-        # Before restoring, so that evaluation pairs which the checkpoint has not met still get the original model.
-        self._weights.complete_reference(self._data.train, self._data.eval)
-        self._weights.trained = True
-        state = self._restore(checkpoint) if checkpoint else None
-        self._weights.load()
+        recorded = checkpoint.run_state["planner"] if checkpoint else None
+        self._stepper.choose_kernels(max_steps, recorded)
+        if recorded:
+            self._stepper.adopt(recorded)
+        with self._stepper.compiling():
+            # Before restoring, so that evaluation pairs which the checkpoint has not met still get the original model.
+            self._weights.complete_reference(self._data.train, self._data.eval)
+            self._weights.trained = True
+            state = self._restore(checkpoint) if checkpoint else None
+            self._weights.load()
         ranks.on_lead(self._output.discard_overwritten)
         self._monitor.begin(max_steps, epochs, state)
         self._set_learning_rate()
@@ -122,11 +128,13 @@ class Run:
     def _restore(self, checkpoint: Checkpoint) -> TrainerState:
         # Refuses changed ordering before the long read. A damaged checkpoint gives way to an older one during it.
         self._loader.load_state_dict(checkpoint.run_state["data"])
-        checkpoint = self._weights.restore(checkpoint)
+        found, checkpoint = checkpoint, self._weights.restore(checkpoint)
         self._check_same_checkpoint(checkpoint)
         run_state = checkpoint.run_state
         self._loader.load_state_dict(run_state["data"])
-        self._stepper.adopt(run_state["planner"])
+        if checkpoint is not found:
+            self._stepper.finish_compiling()
+            self._stepper.adopt(run_state["planner"])
         self._tally, self._totals = (
             Tally(self._device, run_state["tally"], self._ranks.size),
             run_state["totals"],
@@ -170,7 +178,7 @@ class Run:
             betas = args.adam_beta1, args.adam_beta2
             settings = Hyperparameters(learning_rate, *betas, args.adam_epsilon, args.weight_decay, args.max_grad_norm)
             # Rank 0's, since a callback may have changed them there alone.
-            report = self._stepper.train(step, state.global_step, self._ranks.gather(settings)[0])
+            report = self._stepper.train(step, state.global_step, self._ranks.gather(settings)[0], self._upcoming_step)
             monitor.event("on_optimizer_step")
             self._count(report, time.perf_counter() - step_started)
             monitor.event("on_step_end")
@@ -195,6 +203,10 @@ class Run:
         metrics = {"train_runtime": time.perf_counter() - started, "train_loss": loss}
         monitor.log(metrics)
         return TrainOutput(state.global_step, loss, metrics)
+
+    def _upcoming_step(self) -> Step | None:
+        state = self._monitor.state
+        return self._loader.peek() if state.global_step + 1 < state.max_steps else None
 
     def _next_step(self) -> Step:
         position, failure = self._loader.state_dict(), None

@@ -10,7 +10,6 @@ import torch
 from horizon.blueprint import Blueprint
 from horizon.dp import Sharing
 from horizon.machine import usable_cores
-from horizon.model.attention import enable_packing
 from horizon.model.fp8 import use_fp8
 from horizon.model.template import Template
 from horizon.optim import Hyperparameters, Updates
@@ -34,7 +33,7 @@ class Runtime:
         self,
         blueprint: Blueprint,
         *,
-        packed: bool = False,
+        template: Template | None = None,
         updates_ahead: bool = False,
         gradients: GradientPlace = "host",
         disk_state_bytes: int = 0,
@@ -43,9 +42,7 @@ class Runtime:
         self.blueprint = blueprint
         device, layout = blueprint.device, blueprint.layout
         on_gpu = device.type == "cuda"
-        if on_gpu and not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
-            # With fixed segments, slots and activations of many sizes left a sixth of the memory in fragments.
-            torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+        self.template = template or build_template(blueprint)
         offload = blueprint.args.offload
         new_store: Callable[..., Store] = sharing.store if sharing else Store
         if disk_state_bytes and offload.disk_path:
@@ -53,14 +50,6 @@ class Runtime:
         self.store = new_store(
             layout, pinned=on_gpu, pinned_state=on_gpu and updates_ahead, gradients=gradients == "host"
         )
-        model = blueprint.build_skeleton()
-        if packed:
-            enable_packing(model)
-        if blueprint.args.fp8:
-            use_fp8(model)
-        self.template = Template(model, layout, device, fused=blueprint.fused)
-        self.shapes_vary = False
-        """Whether most micro-batches have a shape that none before them had."""
         self.streams = Streams(device, synchronous=blueprint.args.offload.synchronous)
         # One core is left to launch kernels: if it waits for the scheduler, the GPU waits too.
         cores = max(1, (sharing.team.cores if sharing else usable_cores()) - on_gpu)
@@ -81,10 +70,13 @@ class Runtime:
         train: bool,
         seed: Sequence[int] = (0,),
         hyperparameters: Hyperparameters | None = None,
+        meanwhile: Callable[[], object] = lambda: None,
     ) -> StepResult:
         """With gradients in a ring, this also updates the weights, and needs the `hyperparameters`."""
-        with self._device_settings(), self._early.step(hyperparameters) if self._early else nullcontext():
-            return self.engine.run(schedule, objective, train=train, seed=seed)
+        self.streams.timeline.traces_work = bool(self.blueprint.args.trace_path)
+        early = self._early.step(hyperparameters) if self._early else nullcontext()
+        with device_settings(self.blueprint, schedule), early:
+            return self.engine.run(schedule, objective, train=train, seed=seed, meanwhile=meanwhile)
 
     def update(self, result: StepResult, hyperparameters: Hyperparameters) -> None:
         """Queue a step's update, unless `run` has."""
@@ -96,21 +88,31 @@ class Runtime:
         self.engine.close()
         self.store.close()
 
-    @contextmanager
-    def _device_settings(self) -> Iterator[None]:
-        """These belong to the whole process, so they hold only while a step runs."""
-        args, device = self.blueprint.args, self.blueprint.device
-        with ExitStack() as undo:
-            if args.full_determinism:
-                undo.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
-                torch.use_deterministic_algorithms(True)
-            if self.shapes_vary:
-                # cuDNN's attention is the fastest, but takes about a second to prepare for each new shape.
-                undo.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
-                torch.backends.cuda.enable_cudnn_sdp(False)
-            if device.type == "cuda" and args.offload.gpu_memory:
-                # The allocator then frees its cache, or raises, rather than pass the budget.
-                limit = torch.cuda.set_per_process_memory_fraction
-                undo.callback(limit, torch.cuda.get_per_process_memory_fraction(device), device)
-                limit(min(1.0, args.offload.gpu_memory / torch.cuda.mem_get_info(device)[1]), device)
-            yield
+
+def build_template(blueprint: Blueprint) -> Template:
+    if blueprint.device.type == "cuda" and not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+        # With fixed segments, slots and activations of many sizes left a sixth of the memory in fragments.
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    model = blueprint.build_skeleton()
+    if blueprint.args.fp8:
+        use_fp8(model)
+    return Template(model, blueprint.layout, blueprint.device, fused=blueprint.fused)
+
+
+@contextmanager
+def device_settings(blueprint: Blueprint, schedule: Schedule) -> Iterator[None]:
+    """These belong to the whole process, so they hold only while a step runs."""
+    args, device = blueprint.args, blueprint.device
+    with ExitStack() as undo:
+        if args.full_determinism:
+            undo.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
+            torch.use_deterministic_algorithms(True)
+        if not schedule.cudnn_attention:
+            undo.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
+            torch.backends.cuda.enable_cudnn_sdp(False)
+        if device.type == "cuda" and args.offload.gpu_memory:
+            # The allocator then frees its cache, or raises, rather than pass the budget.
+            limit = torch.cuda.set_per_process_memory_fraction
+            undo.callback(limit, torch.cuda.get_per_process_memory_fraction(device), device)
+            limit(min(1.0, args.offload.gpu_memory / torch.cuda.mem_get_info(device)[1]), device)
+        yield

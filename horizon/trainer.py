@@ -1,6 +1,5 @@
 """The public trainer: it checks what it is given, and hands the parts to each other."""
 
-import functools
 import logging
 import os
 import signal
@@ -16,7 +15,7 @@ from transformers.trainer_utils import TrainOutput
 from horizon.blueprint import Blueprint
 from horizon.checkpoint import TRAINER_STATE
 from horizon.config import TrainingArguments
-from horizon.data import Loader, Rows, prepare
+from horizon.data import Rows, prepare
 from horizon.dp import join
 from horizon.errors import UsageError
 from horizon.loss import ComputeLoss
@@ -24,7 +23,7 @@ from horizon.model.source import Source
 from horizon.monitor import Monitor, check_report_to, setup_logging
 from horizon.run import Run
 from horizon.stepper import Stepper
-from horizon.verify import check_before_training, check_packing_collator
+from horizon.verify import check_before_training
 from horizon.weights import Weights
 
 logger = logging.getLogger(__name__)
@@ -96,16 +95,8 @@ class Trainer:
         self._blueprint = blueprint = Blueprint(source.config, args, source.frozen)
         self.processing_class = source.processor
         self._data = data = prepare(args, source.processor, source.config, train_dataset, eval_dataset, data_collator)
-        packed = check_before_training(blueprint.config, args, images=data.has_images, frozen=source.frozen)
-        self._stepper = Stepper(
-            blueprint,
-            data,
-            ranks,
-            packed=packed,
-            own_collator=data_collator is not None,
-            check_packing=functools.partial(check_packing_collator, blueprint.config, args),
-            compute_loss=compute_loss,
-        )
+        check_before_training(blueprint.config, args, images=data.has_images, frozen=source.frozen)
+        self._stepper = Stepper(blueprint, data, ranks, compute_loss)
         # Last, since it reads the weights' headers, which for a model on the Hub means downloading them.
         self._weights = Weights(source, blueprint, self._stepper, data, ranks)
         # Schedules and callbacks want an optimizer to read the learning rate from. This one never takes a step.
@@ -148,7 +139,7 @@ class Trainer:
             raise UsageError("There is nothing to evaluate on: pass eval_dataset, or set eval_datasets or eval_split")
         self._weights.complete_reference(rows)
         self._weights.load()
-        results = self._stepper.evaluate(Loader(rows, self.args, self._ranks.size, train=False))
+        results = self._stepper.evaluate(rows)
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in results.items()}
         self._monitor.log(metrics)
         self._monitor.event("on_evaluate", metrics=metrics)

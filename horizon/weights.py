@@ -1,5 +1,6 @@
 """The run's weights: loaded when first needed, restored from a checkpoint, and exported."""
 
+import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from horizon.model.source import Source
 from horizon.stepper import Stepper
 from horizon.store import Store
 from horizon.store.files import Export
+
+logger = logging.getLogger(__name__)
 
 
 class Weights:
@@ -65,7 +68,10 @@ class Weights:
     def load(self) -> None:
         self.check_open()
         if not self.loaded:
+            logger.info("Loading the weights into %.1f GiB of host memory.", self._stepper.store_bytes / 2**30)
             store = self._stepper.runtime.store
+            if self._source.folder is None:
+                self._stepper.finish_compiling()  # Random weights are drawn from torch's own generator.
             if not self._ranks.same(self._ranks.on_each_host(lambda: self._fill(store))):
                 raise UsageError(
                     "The hosts loaded different weights: give each the same model, made from the same seed"

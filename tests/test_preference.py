@@ -179,18 +179,19 @@ def test_the_plan_counts_both_sides_and_no_batch_outgrows_it(make, monkeypatch):
     sizes, run = [], Runtime.run
 
     def record(self, schedule, *args, **kwargs):
-        sizes.extend((batch.padded_tokens, len(batch.lengths)) for wave in schedule.waves for batch in wave.batches)
+        limit = 180 if kwargs["train"] else stepper._forward_plan(stepper._workload).batch_tokens
+        sizes.extend((b.padded_tokens / limit, len(b.lengths)) for wave in schedule.waves for b in wave.batches)
         return run(self, schedule, *args, **kwargs)
 
-    monkeypatch.setattr(Runtime, "run", record)
     trainer = make(per_device_train_batch_size=3, max_steps=-1, num_train_epochs=1)
+    monkeypatch.setattr(Runtime, "run", record)
     stepper = trainer._stepper
-    assert stepper._workload.step_tokens == 3 * 2 * 43
-    long_pair = dataclasses.replace(stepper._workload, step_tokens=12000, row_tokens=2000)
+    assert stepper._workload.step_tokens == 2 * sum(sorted(trainer._data.train.lengths)[-3:])
+    long_pair = dataclasses.replace(stepper._workload, step_tokens=12000, row_tokens=2000, mix=None)
     assert stepper._planner.search(long_pair).batch_tokens == 4000
     stepper.plan = dataclasses.replace(stepper.plan, batch_tokens=180)
     assert trainer.train().global_step == 2
-    assert all(tokens <= 180 and documents % 2 == 0 for tokens, documents in sizes)
+    assert all(share <= 1 and documents % 2 == 0 for share, documents in sizes)
 
 
 def test_dropout_is_off_for_the_run_alone(make, tmp_path):
@@ -239,7 +240,7 @@ def test_an_adapter_refers_to_its_base_and_resumes(make, tmp_path):
     resumed.train(tmp_path / "run0/checkpoint-1")
     first, second = logged(whole, "loss")
     assert first == pytest.approx(math.log(2), abs=1e-5) and second < first - 0.01
-    assert logged(resumed, "loss") == [first, second] and not whole._blueprint.keeps_batches
+    assert logged(resumed, "loss") == [first, second] and not whole._blueprint.random
 
 
 def test_the_manuals_own_loss_gets_pairs_and_the_reference(make):

@@ -107,7 +107,7 @@ def test_the_split_of_a_step_changes_nothing(make, batch_size, accumulation):
     start = copy.deepcopy(model.state_dict())
     split = {"per_device_train_batch_size": batch_size, "gradient_accumulation_steps": accumulation}
     trainer = make(model, rows, max_steps=1, weight_decay=0, **split)
-    trainer._stepper._regroups = False
+    trainer._stepper._batching = dataclasses.replace(trainer._stepper._batching, micro_batches="keep")
     trainer.train()
     loss, norm = plain_step(model, rows)
     assert norm > SHARED["max_grad_norm"]
@@ -340,7 +340,7 @@ def test_too_little_host_memory_is_refused_before_anything_is_allocated(make, mo
     monkeypatch.setattr(Runtime, "__init__", lambda *args, **kwargs: pytest.fail("the store was allocated"))
     config = tiny_config("llama", hidden_size=4096, intermediate_size=16384, num_hidden_layers=8)
     with pytest.raises(UsageError, match=r"needs 24\.\d GiB of host memory and 1 GiB is available.*bf16: true"):
-        make(config, random_rows(2), offload={"host_memory": "1GiB"})
+        make(config, random_rows(2, shortest=24), offload={"host_memory": "1GiB"})
 
 
 def test_training_goes_on_unfused_with_no_compiler(make, monkeypatch, caplog):
@@ -355,8 +355,9 @@ def test_training_goes_on_unfused_with_no_compiler(make, monkeypatch, caplog):
 @pytest.mark.parametrize("shortest", [24, 6], ids=["equal", "mixed"])
 def test_cudnn_attention_is_left_out_for_rows_of_mixed_length(make, monkeypatch, shortest):
     enabled, add = set(), Gradients.add
+    trainer = make(tiny_model("llama"), random_rows(4, shortest=shortest), max_steps=1)
     monkeypatch.setattr(
         Gradients, "add", lambda *args: (enabled.add(torch.backends.cuda.cudnn_sdp_enabled()), add(*args))
     )
-    make(tiny_model("llama"), random_rows(4, shortest=shortest), max_steps=1).train()
+    trainer.train()
     assert enabled == {shortest == 24} and torch.backends.cuda.cudnn_sdp_enabled()

@@ -158,7 +158,9 @@ class TrainingArguments(Settings):
     bf16: bool | None = Field(default=None, description="Compute in bf16, or else in fp32. Unset, bf16 on a GPU.")
     use_cpu: bool = Field(default=False, description="Compute on the CPU even if there is a GPU.")
     full_determinism: bool = Field(default=False, description="Make GPU runs repeat bit for bit, at a cost in speed.")
-    torch_compile: bool | None = Field(default=None, description="Use fused kernels. Unset, they are used on a GPU.")
+    torch_compile: bool | None = Field(
+        default=None, description="Compile fused kernels. Unset, on a GPU and if the run is long enough to repay it."
+    )
     fp8: bool = Field(default=False, description="Run the blocks' matrix products in FP8: faster, and less exact.")
     num_processes: Integer | None = Field(
         default=None, gt=0, le=64, description="Data-parallel ranks on this host. Unset, one, or as many as torchrun's."

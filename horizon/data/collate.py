@@ -1,42 +1,30 @@
 """From rows to the engine's batches."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.functional import pad
 
 from horizon.batch import IGNORED, Batch
 from horizon.data.encode import Encoder
 from horizon.data.images import pixel_inputs
-from horizon.data.packing import packed_groups, padded_groups
 from horizon.data.row import TOKEN_TYPES, Row, RowError, brief
 from horizon.errors import UsageError
 
 Collator = Callable[[list[Any]], Mapping[str, Any]]
 
 
-def regrouped(rows: list[Row], max_tokens: int, packed: bool) -> list[list[Row]]:
-    packable = [row for row in rows if packed and not row.has_images]
-    others = [row for row in rows if not packed or row.has_images]
-    # A pair stays whole. Packed, it takes the sum of its documents, and padded, two lines as long as the longer.
-    totals = [sum(map(len, row.documents)) for row in packable]
-    widths = [len(row) * len(row.documents) for row in others]
-    return [
-        [part[index] for index in group]
-        for part, cut, sizes in ((packable, packed_groups, totals), (others, padded_groups, widths))
-        for group in cut(sizes, max_tokens)
-    ]
-
-
-def join(given: list[Row], processor: Any, pad_id: int, *, packed: bool, keep_mask: bool) -> Batch:
+def join(given: list[Row], processor: Any, pad_id: int, *, flat: bool, keep_mask: bool) -> Batch:
+    """Rows with images cannot be `flat`."""
     rows = [document for row in given for document in row.documents]
     lengths = [len(row) for row in rows]
     has_images = any(row.has_images for row in rows)
-    packed = packed and not has_images
 
     def laid_out(values: list[Any], fill: int) -> torch.Tensor:
-        if packed:
+        if flat:
             return torch.from_numpy(np.concatenate(values, dtype=np.int64))[None]
         table = np.full((len(rows), max(lengths)), fill, np.int64)
         for line, value in zip(table, values, strict=True):
@@ -44,7 +32,7 @@ def join(given: list[Row], processor: Any, pad_id: int, *, packed: bool, keep_ma
         return torch.from_numpy(table)
 
     inputs = {"input_ids": laid_out([row.input_ids for row in rows], pad_id)}
-    if packed:
+    if flat:
         inputs["position_ids"] = laid_out([np.arange(length) for length in lengths], 0)
     elif keep_mask or has_images:
         inputs["attention_mask"] = laid_out([np.ones(length, np.int64) for length in lengths], 0)
@@ -59,7 +47,20 @@ def join(given: list[Row], processor: Any, pad_id: int, *, packed: bool, keep_ma
             raise UsageError("Some rows have images and others pixel_values. Give all of them in one way.")
         inputs |= pixel_inputs(processor, pictured, inputs["input_ids"])
     labels = laid_out([row.labels for row in rows], IGNORED)
-    return Batch(inputs, labels, lengths, packed, [row.columns for row in given], given)
+    return Batch(inputs, labels, lengths, flat, [row.columns for row in given], given)
+
+
+def widened(batch: Batch, width: int, pad_id: int) -> Batch:
+    """With more padding on the right, which a causal model's targets cannot see. Unknown inputs rule that out."""
+    fills = {"input_ids": pad_id} | dict.fromkeys(("attention_mask", "position_ids", *TOKEN_TYPES), 0)
+    shape = batch.labels.shape
+    if batch.flat or not all(
+        name in fills and getattr(value, "shape", None) == shape for name, value in batch.inputs.items()
+    ):
+        return batch
+    extra = 0, max(width - shape[1], 0)
+    inputs = {name: pad(value, extra, value=fills[name]) for name, value in batch.inputs.items()}
+    return dataclasses.replace(batch, inputs=inputs, labels=pad(batch.labels, extra, value=IGNORED))
 
 
 def with_collator(rows: list[Row], collator: Collator, encoder: Encoder) -> Batch:
@@ -80,15 +81,15 @@ def with_collator(rows: list[Row], collator: Collator, encoder: Encoder) -> Batc
     lengths = real.sum(1).tolist()
     positions = inputs.get("position_ids")
     # A collator that packs says so as transformers expects: one row, no mask, and positions that restart.
-    packed = mask is None and positions is not None and positions.shape == (1, ids.numel())
-    if packed := packed and bool((inputs["position_ids"][0, 1:] == 0).any()):
+    flat = mask is None and positions is not None and positions.shape == (1, ids.numel())
+    if flat := flat and bool((inputs["position_ids"][0, 1:] == 0).any()):
         starts = [0, *(torch.nonzero(inputs["position_ids"][0, 1:] == 0).flatten() + 1).tolist()]
         lengths = np.diff([*starts, ids.numel()]).tolist()
         labels[0, starts] = IGNORED
     try:
         encoder.check_ids(ids.numpy(), "input_ids")
         encoder.check_ids(labels[labels != IGNORED].numpy(), "labels")
-        encoder.check_length(max(lengths) if packed else ids.shape[1])
+        encoder.check_length(max(lengths) if flat else ids.shape[1])
     except RowError as error:
         raise UsageError(f"In a batch from data_collator, {error}.") from None
     lists = {name: inputs.pop(name) for name, value in output.items() if name in inputs and isinstance(value, list)}
@@ -98,4 +99,4 @@ def with_collator(rows: list[Row], collator: Collator, encoder: Encoder) -> Batc
                 f"data_collator returned {len(values)} values of {brief(name)} for {len(lengths)} rows. Give one each."
             )
     columns = [{name: values[index] for name, values in lists.items()} for index in range(len(lengths))]
-    return Batch(inputs, labels, lengths, packed, columns, rows)
+    return Batch(inputs, labels, lengths, flat, columns, rows)

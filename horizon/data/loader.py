@@ -43,6 +43,7 @@ class Loader:
         self._capacity = args.max_length if args.packing and args.stage != "dpo" else None
         self._epochs, self._position = 0, (0, 0)
         self._steps: Iterator[tuple[Step, Position]] | None = None
+        self._upcoming: tuple[Step, Position] | Exception | None = None
         self._round_size = self._batch_size * world_size
         self._fraction = 0.0
         self.steps_per_epoch: int | None = None
@@ -56,31 +57,55 @@ class Loader:
             self.steps_per_epoch = math.ceil(self._used / self._step_size)
             self._ends = self._plan(0)[1]
 
+    @staticmethod
+    def sample(rows: Rows | RowStream, args: TrainingArguments, count: int) -> list[list[list[Row]]]:
+        """The micro-batches of a few steps that are like one rank's. A stream is not read for them."""
+        pool = rows if isinstance(rows, Rows) else rows.first_rows
+        size = args.per_device_train_batch_size
+        if args.packing and args.max_length and args.stage != "dpo":
+            size *= max(int(args.max_length / rows.lengths.mean()), 1)
+        places = np.random.default_rng(0).integers(len(pool), size=(count, args.gradient_accumulation_steps, size))
+        return [[[pool[place] for place in batch] for batch in step] for step in places.tolist()]
+
     @property
     def epoch(self) -> float:
         """Epochs done. A stream's length is unknown, so it counts whole ones only."""
         return self._epochs + self._fraction
 
+    def peek(self) -> Step | None:
+        """What `next_step` will give, without moving on. None if it will raise instead."""
+        if self._upcoming is None:
+            try:
+                self._upcoming = self._read_step()
+            except Exception as error:  # It belongs to the next step, and must not cost the one that is running.
+                self._upcoming = error
+        return None if isinstance(self._upcoming, Exception) else self._upcoming[0]
+
     def next_step(self) -> Step:
+        upcoming, self._upcoming = self._upcoming or self._read_step(), None
+        if isinstance(upcoming, Exception):
+            raise upcoming
+        step, position = upcoming
+        if step.ends_epoch:
+            self._move(self._epochs + 1, (0, 0))
+        else:
+            self._position = position
+            self._measure()
+        return step
+
+    def _read_step(self) -> tuple[Step, Position]:
         while True:
             self._steps = self._steps or self._epoch_steps(self._epochs, self._position)
             try:
-                step, position = next(self._steps)
+                return next(self._steps)
             except StopIteration:
                 if self._position == (0, 0):
                     raise self._too_few() from None
                 # Resumed with larger batches, for which the rest of the epoch is too short.
                 self._move(self._epochs + 1, (0, 0))
-                continue
             except BaseException:
                 self._steps = None
                 raise
-            if step.ends_epoch:
-                self._move(self._epochs + 1, (0, 0))
-            else:
-                self._position = position
-                self._measure()
-            return step
 
     def __iter__(self) -> Iterator[Step]:
         """One whole epoch, whatever the position."""
@@ -108,7 +133,7 @@ class Loader:
         }
 
     def _move(self, epochs: int, position: Position) -> None:
-        self._epochs, self._position, self._steps = epochs, position, None
+        self._epochs, self._position, self._steps, self._upcoming = epochs, position, None, None
         if isinstance(self._rows, Rows):
             self._ends = self._plan(epochs)[1]
         self._measure()

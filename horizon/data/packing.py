@@ -28,7 +28,7 @@ def best_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:
     return sorted(map(sorted, sequences))
 
 
-def packed_groups(lengths: Sequence[int], max_tokens: int) -> list[list[int]]:
+def flat_groups(lengths: Sequence[int], max_tokens: int) -> list[list[int]]:
     """Few groups of about equal totals, none over `max_tokens` unless it is a single document."""
     order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
     alone = [[index] for index in order if lengths[index] >= max_tokens]
@@ -44,6 +44,12 @@ def packed_groups(lengths: Sequence[int], max_tokens: int) -> list[list[int]]:
         even[group].append(index)
         heapq.heapreplace(totals, (total + lengths[index], group))
     return alone + [sorted(group) for group in (even if max(totals)[0] <= max_tokens else tight)]
+
+
+def padded_width(length: int) -> int:
+    """One of eight sizes for each doubling, so that padded batches have few shapes and little more padding."""
+    grain = max(8, 1 << length.bit_length() >> 4)
+    return -(-length // grain) * grain
 
 
 def padded_groups(lengths: Sequence[int], max_tokens: int) -> list[list[int]]:

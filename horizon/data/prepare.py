@@ -10,7 +10,7 @@ import numpy as np
 from horizon.batch import Batch
 from horizon.config import DatasetSpec, TrainingArguments
 from horizon.data import cache
-from horizon.data.collate import Collator, join, regrouped, with_collator
+from horizon.data.collate import Collator, join, with_collator
 from horizon.data.encode import CHAT, CUT, IMAGE_CUT, IMAGES, KEPT, NO_TARGET, UNUSED, Encoder
 from horizon.data.processor import configure
 from horizon.data.row import Row
@@ -27,8 +27,8 @@ class Data:
     """A run's rows, and how to make batches of them."""
 
     def __init__(self, encoder: Encoder, collator: Collator | None) -> None:
-        self._encoder, self._collator, self._args = encoder, collator, encoder.args
-        self._pad_id = _pad_id(encoder)
+        self._encoder, self.collator, self._args = encoder, collator, encoder.args
+        self.pad_id = _pad_id(encoder)
         self.train: Rows | RowStream | None = None
         self.eval: Rows | None = None
 
@@ -41,7 +41,7 @@ class Data:
     def longest(self) -> int:
         """The most tokens in one document. Where rows are not tokenised beforehand, `max_length` stands for it."""
         lengths = [
-            int(rows.lengths.max()) if isinstance(rows, Rows) else self._args.max_length or rows.longest
+            int(rows.lengths.max()) if isinstance(rows, Rows) else self._args.max_length or int(rows.lengths.max())
             for rows in self._sets
         ]
         return max(lengths, default=0) or self._args.max_length or 0
@@ -67,16 +67,16 @@ class Data:
         source = from_python(dataset, "rows")
         return [self._encoder(record, source.layout).row for record in source.records()]
 
-    def collate(
-        self, micro_batches: list[list[Row]], *, max_tokens: int, regroup: bool, packed: bool, keep_mask: bool
-    ) -> list[Batch]:
-        """One batch for each micro-batch, or with `regroup` the same rows in batches of at most `max_tokens`."""
-        if self._collator is not None:
-            return [with_collator(rows, self._collator, self._encoder) for rows in micro_batches]
-        if regroup:
-            micro_batches = regrouped([row for rows in micro_batches for row in rows], max_tokens, packed)
-        processor = self._encoder.processor
-        return [join(rows, processor, self._pad_id, packed=packed, keep_mask=keep_mask) for rows in micro_batches]
+    def collate(self, rows: list[Row], *, flat: bool = False, keep_mask: bool = False) -> Batch:
+        """One batch of these rows. A user's collator decides its form itself."""
+        if self.collator is not None:
+            return with_collator(rows, self.collator, self._encoder)
+        return join(rows, self._encoder.processor, self.pad_id, flat=flat, keep_mask=keep_mask)
+
+    @property
+    def position_limit(self) -> float:
+        """Padding must not reach past a learned table of positions."""
+        return getattr(self._encoder.config.get_text_config(), "max_position_embeddings", None) or math.inf
 
     @property
     def _sets(self) -> list[Rows | RowStream]:

@@ -53,7 +53,8 @@ class RowStream:
         # The first window stands for the rest: it is checked now, and is all that the counts and fingerprint see.
         first = [encoder(*item) for item in itertools.islice(self._records(0), WINDOW_ROWS)]
         self.facts = Counter(fact for encoded in first for fact in encoded.facts)
-        self.longest = max((len(encoded.row) for encoded in first if encoded.row is not None), default=0)
+        self.first_rows = [encoded.row for encoded in first if encoded.row is not None]
+        self.lengths = np.array([len(row) for row in self.first_rows], np.int32)
         sizes = [file.stat().st_size for source in sources for file in source.files]
         self.fingerprint = f"{digest([encoded.digest for encoded in first], sizes):016x}"
 

@@ -19,13 +19,13 @@ from transformers.utils.output_capturing import _active_collector
 class Tree:
     """A nest of containers with its tensors taken out."""
 
-    def __init__(self, nest: Any) -> None:
-        leaves, self._structure = pytree.tree_flatten(nest)
-        self._leaves = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    def __init__(self, leaves: list[Any], structure: pytree.TreeSpec) -> None:
+        self._leaves, self._structure = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves], structure
 
     @staticmethod
     def split(nest: Any) -> tuple["Tree", list[Tensor]]:
-        return Tree(nest), [leaf for leaf in pytree.tree_leaves(nest) if isinstance(leaf, Tensor)]
+        leaves, structure = pytree.tree_flatten(nest)
+        return Tree(leaves, structure), [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
     def fill(self, tensors: Sequence[Tensor]) -> Any:
         remaining = iter(tensors)

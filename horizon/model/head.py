@@ -86,8 +86,8 @@ class Head:
 
     def __init__(self, linear: nn.Linear, fuse: Callable[[Any], Any]) -> None:
         self._linear = linear
-        self._score = fuse(log_probabilities)
-        self._score_with_gradient = fuse(log_probabilities_and_gradient)
+        self._score = _for_any_length(log_probabilities, fuse)
+        self._score_with_gradient = _for_any_length(log_probabilities_and_gradient, fuse)
 
     def probe(self, hidden: Tensor) -> LogitsProbe:
         return LogitsProbe.wrap(hidden.new_zeros(1, 1, self._linear.out_features), [])
@@ -99,7 +99,7 @@ class Head:
         result = torch.empty(len(targets.tokens), device=hidden.device)
         for chunk in _chunks(len(result), chunk_tokens):
             logits = probe.replay(self._logits(rows[targets.positions[chunk]]))[0]
-            result[chunk] = self._score(*_any_length(logits, targets.tokens[chunk]))
+            result[chunk] = self._score(logits, targets.tokens[chunk])
         return result
 
     @torch.no_grad()
@@ -137,10 +137,10 @@ class Head:
     def _logits_gradient(self, inputs: Tensor, probe: LogitsProbe, tokens: Tensor, weights: Tensor) -> Any:
         raw = self._logits(inputs)
         if not probe.operations:
-            return self._score_with_gradient(*_any_length(raw[0], tokens, weights))
+            return self._score_with_gradient(raw[0], tokens, weights)
         with torch.enable_grad():
             logits = probe.replay(raw.requires_grad_().clone())[0]  # a clone, since the model may work in place
-        result, gradient = self._score_with_gradient(*_any_length(logits, tokens, weights))
+        result, gradient = self._score_with_gradient(logits, tokens, weights)
         return result, torch.autograd.grad(logits, raw, gradient)[0][0]
 
 
@@ -148,12 +148,18 @@ def _chunks(count: int, size: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, count, size)]
 
 
-def _any_length(*tensors: Tensor) -> list[Tensor]:
+def _for_any_length(function: Callable[..., Any], fuse: Callable[[Any], Any]) -> Callable[..., Any]:
     """Let one compiled kernel serve chunks of every length."""
-    detached = [tensor.detach() for tensor in tensors]
-    for tensor in detached:
-        torch._dynamo.maybe_mark_dynamic(tensor, 0)
-    return detached
+    fused = fuse(function)
+
+    def call(*tensors: Tensor) -> Any:
+        detached = [tensor.detach() for tensor in tensors]
+        for tensor in detached:
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        # The compiler would make a graph of its own for a length of one.
+        return (fused if len(detached[0]) > 1 else function)(*detached)
+
+    return call
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -2,27 +2,25 @@
 
 import functools
 import logging
-import os
-import shutil
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.attention.varlen  # registers its operator
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from transformers.pytorch_utils import Conv1D
 
 from horizon.model.adapters import adapter_modules, is_adapted
 from horizon.schedule import Policy
 
-logger = logging.getLogger(__name__)
-
 _ATTENTION_OPERATORS = [
     torch.ops.aten._scaled_dot_product_cudnn_attention.default,
     torch.ops.aten._scaled_dot_product_flash_attention.default,
     torch.ops.aten._scaled_dot_product_efficient_attention.default,
     torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default,
+    torch.ops.aten._flash_attention_forward.default,
     torch.ops.torch_attn._varlen_attn.default,
 ]
 _PRODUCT_OPERATORS = [
@@ -31,18 +29,14 @@ _PRODUCT_OPERATORS = [
     torch.ops.aten._scaled_mm.default,
     torch.ops.aten.max.default,  # The scale of an FP8 operand is one number, and takes a whole pass to find.
 ]
-_KEEP_ATTENTION = functools.partial(create_selective_checkpoint_contexts, _ATTENTION_OPERATORS)
-_KEEP_PRODUCTS = functools.partial(create_selective_checkpoint_contexts, _ATTENTION_OPERATORS + _PRODUCT_OPERATORS)
+_OPTIONS: dict[str, Any] = {
+    # Otherwise a norm's kernel is chosen by the number of tokens, and a batch past the threshold compiles again.
+    "triton.mix_order_reduction_non_strict_mode": True,
+    # Trying a second block size for each element-wise kernel makes start-up longer, and no step measurably shorter.
+    "triton.autotune_pointwise": False,
+}
 _RECOMPILE_LIMIT = 64
 """One graph serves every block of a kind, but kinds multiply: window, shape, grad mode, frozen or not."""
-
-
-def can_compile() -> bool:
-    """Whether Triton will find the C compiler that it builds its launchers with."""
-    if os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"):
-        return True
-    logger.warning("No C compiler was found, so fused kernels are left out and training is slower")
-    return False
 
 
 def is_dense(module: nn.Module) -> bool:
@@ -64,12 +58,29 @@ def _recompute(forward: Any, module: nn.Module, args: Any, kwargs: Any, anchor: 
     return checkpoint(lambda _: forward(module, args, kwargs), anchor, use_reentrant=False)
 
 
+def _attention_contexts() -> Any:
+    return create_selective_checkpoint_contexts(_ATTENTION_OPERATORS)
+
+
+def _products_contexts() -> Any:
+    return create_selective_checkpoint_contexts(_ATTENTION_OPERATORS + _PRODUCT_OPERATORS)
+
+
+# Torch caches a graph with a selective checkpoint for later runs only if its policy can be pickled and has this key.
+_attention_contexts.cache_hash = repr(_ATTENTION_OPERATORS)  # type: ignore[attr-defined]
+_products_contexts.cache_hash = repr(_ATTENTION_OPERATORS + _PRODUCT_OPERATORS)  # type: ignore[attr-defined]
+
+
 def _keep_attention(forward: Any, module: nn.Module, args: Any, kwargs: Any, anchor: Tensor) -> Any:
-    return checkpoint(lambda _: forward(module, args, kwargs), anchor, use_reentrant=False, context_fn=_KEEP_ATTENTION)
+    return checkpoint(
+        lambda _: forward(module, args, kwargs), anchor, use_reentrant=False, context_fn=_attention_contexts
+    )
 
 
 def _keep_products(forward: Any, module: nn.Module, args: Any, kwargs: Any, anchor: Tensor) -> Any:
-    return checkpoint(lambda _: forward(module, args, kwargs), anchor, use_reentrant=False, context_fn=_KEEP_PRODUCTS)
+    return checkpoint(
+        lambda _: forward(module, args, kwargs), anchor, use_reentrant=False, context_fn=_products_contexts
+    )
 
 
 # A function for each, because the compiler takes a checkpoint's policy only as a constant.
@@ -81,21 +92,30 @@ _WRAPPERS: dict[Policy, Callable[..., Any]] = {
 }
 
 
-def add_up(out: Tensor, *terms: Tensor) -> None:
-    """Sum in fp32 and round once. `out` may be among the terms."""
-    out.copy_(sum(terms[1:], terms[0].float()))
+def _open_sizes(nest: Any) -> None:
+    """Tell the compiler that every size may change, but for each tensor's features."""
+    tensors = [leaf for leaf in pytree.tree_leaves(nest) if isinstance(leaf, Tensor)]
+    length = tensors[0].shape[-2] if tensors and tensors[0].ndim > 1 else None
+    for tensor in tensors:
+        # Positions and masks end in the length, not in features.
+        ends_in_length = tensor.shape[-1:] == (length,)
+        torch._dynamo.maybe_mark_dynamic(tensor, list(range(tensor.ndim - (not ends_in_length))))
 
 
 class Kernels:
-    """Changes only the modules that it is given, never transformers' classes or globals."""
+    """Runs blocks and their parts, compiled or not. It changes only the modules it is given, never their classes."""
 
     def __init__(self, device: torch.device, *, fused: bool, random: bool) -> None:
-        self.fused, self._random = fused, random
+        self._can_fuse, self._random = fused, random
+        self.compiles = fused
+        """A short run turns this off."""
+        self.dynamic_shapes = False
+        """Whether graphs that are compiled from now on must take batches of any size."""
+        self.graph_breaks = False
+        """Whether attention leaves the compiled graph, so that a block is several graphs."""
         self._anchor = torch.empty(0, device=device)
         functions: list[Callable[..., Any]] = [_forward, *_WRAPPERS.values()]
         self._compiled = {function: self.fuse(function) for function in functions}
-        # Not on the CPU, whose compute stream is a thread: compiled code refuses to run while another thread compiles.
-        self.add_up = torch.compile(add_up, dynamic=True) if fused and device.type == "cuda" else None
         self._whole: set[nn.Module] = set()
         self._mlps: dict[nn.Module, nn.Module] = {}
         if fused:
@@ -104,19 +124,21 @@ class Kernels:
             logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)
 
     def fuse(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return torch.compile(function) if self.fused else function
+        """`function`, compiled whenever `compiles` is set. A run that never sets it never imports the compiler."""
+        compiled = functools.cache(lambda: torch.compile(function, options=_OPTIONS))
+        return lambda *args: (compiled() if self.compiles else function)(*args)
 
     def prepare_block(self, block: nn.Module) -> None:
-        if self.fused and is_dense(block):
+        if self._can_fuse and is_dense(block):
             self._whole.add(block)
-        elif self.fused:
+        elif self._can_fuse:
             self._fuse_parts(block)
         mlp = getattr(block, "mlp", None)
         if isinstance(mlp, nn.Module) and is_dense(mlp) and not self._random:
             self._mlps[block] = mlp
 
     def prepare_norm(self, norm: nn.Module) -> None:
-        if self.fused:
+        if self._can_fuse:
             norm.forward = functools.partial(self._part, norm)
 
     def tile_mlps(self, tokens: int) -> None:
@@ -128,17 +150,19 @@ class Kernels:
             mlp.forward = functools.partial(self._tiled, mlp, tokens)
 
     def run(self, block: nn.Module, policy: Policy, side_outputs: bool, args: Any, kwargs: Any) -> Any:
-        whole = block in self._whole and not side_outputs
+        whole = self.compiles and block in self._whole and not side_outputs
         forward = self._compiled[_forward] if whole else _forward
+        if whole and self.dynamic_shapes:
+            _open_sizes((args, kwargs))
         if policy == "keep" or not torch.is_grad_enabled():
             return forward(block, args, kwargs)
         # One graph of forward and recomputation drops the work that backward does not need, such as the last
         # projection. Dropout is left to replay through the same graph twice.
-        if whole and not self._random:
+        if whole and not self._random and not self.graph_breaks:
             return self._compiled[_WRAPPERS[policy]](_forward, block, args, kwargs, self._anchor)
         # Compiled parts hide their attention from the selective checkpoint, so they recompute it. So does dropout:
         # an operator that is passed over draws no random numbers, and those after it would get the wrong ones.
-        selective = not self.fused and not self._random
+        selective = not self.compiles and not self._random
         return (_WRAPPERS[policy] if selective else _recompute)(forward, block, args, kwargs, self._anchor)
 
     def _fuse_parts(self, module: nn.Module) -> None:
@@ -154,6 +178,8 @@ class Kernels:
                 self._fuse_parts(child)
 
     def _part(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if self.compiles and self.dynamic_shapes:
+            _open_sizes((args, kwargs))
         return self._compiled[_forward](module, args, kwargs)
 
     def _tiled(self, mlp: nn.Module, tokens: int, *args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,7 @@
 """The stateless model: its own forward, with weights that exist only while their unit is bound."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
 from contextvars import ContextVar
@@ -18,9 +19,11 @@ from horizon.model.adapters import has_dropout
 from horizon.model.calls import Call
 from horizon.model.head import Head, LogitsProbe, Targets
 from horizon.model.kernels import Kernels
+from horizon.model.router import RouterLoss
 from horizon.model.units import RESIDENT, Site, find_sites
-from horizon.schedule import Policy
+from horizon.schedule import Policy, Schedule
 from horizon.store import Layout, Unit
+from horizon.store.views import views
 
 Pause = Callable[[Site, Call], Any]
 """Called in place of an embedding or a block. Gives what the module would have returned."""
@@ -53,14 +56,23 @@ class Template:
         self.sites = find_sites(model)
         self.units = {unit.name: unit for unit in layout.units}
         self.resident = self.units[RESIDENT]
-        self.kernels = Kernels(device, fused=fused, random=traits.is_random(model.config) or has_dropout(model))
+        self._has_flat_kernel = attention.has_flat_kernel(model, device)
+        self.random = traits.is_random(model.config) or has_dropout(model)
+        """Whether a training pass draws random numbers."""
+        self.kernels = Kernels(device, fused=fused, random=self.random)
         self.head = Head(self.sites[-1].module, self.kernels.fuse)  # type: ignore[arg-type]
-        self._router_loss = traits.has_router_loss(model.config)
+        self._router_loss = RouterLoss(model) if traits.has_router_loss(model.config) else None
         self._tensors = _replace_tensors(model, layout, device)
         self._unbound = {name: tensor.data for name, tensor in self._tensors.items()}
         self._versions: dict[str, int] = {}
         self.names = {tensor: name for name, tensor in self._tensors.items()}
         self.trainable = {site: [p for p in site.module.parameters() if p.requires_grad] for site in self.sites}
+        self.gradient_sink: Callable[[Tensor, Tensor], None] = lambda parameter, gradient: None
+        """Takes each gradient that the code between blocks gives a parameter."""
+        # On every parameter: if one is read outside its block, its gradient is NaN, and the norm will show it.
+        for tensor in self._tensors.values():
+            if tensor.requires_grad:
+                tensor.register_post_accumulate_grad_hook(functools.partial(_pass_gradient_on, weakref.ref(self)))
         self._modules = list(model.modules())
         self._take_over_calls()
 
@@ -77,18 +89,25 @@ class Template:
         # The model then adds its router loss to zero, with whichever coefficient and formula are its own.
         self.model.loss_function = lambda *args, **kwargs: torch.zeros((), device=self.device)
 
+    def prepare(self, schedule: Schedule) -> None:
+        """Set the kernels up for one step's batches."""
+        flat = any(batch.flat for wave in schedule.waves for batch in wave.batches)
+        self.kernels.dynamic_shapes = schedule.dynamic_shapes
+        self.kernels.graph_breaks = flat and not self._has_flat_kernel
+        if flat:
+            attention.enable_flat_batches(self.model)
+        if schedule.mlp_tokens:
+            self.kernels.tile_mlps(schedule.mlp_tokens)
+
     def set_training(self, training: bool) -> None:
         # Setting every module's mode takes milliseconds, for which the GPU would idle between steps.
         if any(module.training != training for module in self._modules):
             self.model.train(training)
 
-    def parameters(self, unit: Unit) -> list[Tensor]:
-        return [self._tensors[entry.spec.name] for entry in unit.trainable]
-
     def bind(self, unit: Unit, slot: Tensor) -> None:
-        for entry in unit.entries:
+        for entry, view in zip(unit.entries, views(unit.entries, slot), strict=True):
             tensor = self._tensors[entry.spec.name]
-            tensor.data = entry.view(slot)
+            tensor.data = view
             self._versions[entry.spec.name] = tensor._version
 
     def unbind(self, unit: Unit) -> None:
@@ -111,19 +130,24 @@ class Template:
         targets = Targets.of(batch.labels, self.device)
         if self._router_loss:
             inputs["labels"] = self._to_device(batch.labels)
+        if batch.flat:
+            inputs["documents"] = attention.Documents(batch.lengths, self.device)
         current = _Pass(pause)
+
+        def call_model() -> Any:
+            current.hidden = None
+            return self.model(**inputs, use_cache=False, return_dict=True)
+
         token = _pass.set(current)
-        packing: Any = attention.packed_arguments(batch.lengths, self.device) if batch.packed else nullcontext({})
         try:
-            with packing as extra:
-                output = self.model(**inputs, **extra, use_cache=False, return_dict=True)
+            with attention.without_masks() if batch.flat else nullcontext():
+                output = self._router_loss.summed(call_model, batch) if self._router_loss else call_model()
         finally:
             _pass.reset(token)
         hidden = current.hidden
         if hidden is None or hidden.shape[:-1] != batch.labels.shape or not isinstance(output.logits, LogitsProbe):
             raise self._refusal("its logits are not its head's output for each token")
-        router_loss = output.loss if self._router_loss else None
-        return HeadInput(hidden, output.logits, targets, router_loss)
+        return HeadInput(hidden, output.logits, targets, output.loss if self._router_loss else None)
 
     def _defer_head(self, hidden: Tensor) -> LogitsProbe:
         current = _pass.get()
@@ -137,6 +161,12 @@ class Template:
 
     def _refusal(self, reason: str) -> UsageError:
         return UsageError(f"Horizon cannot train '{self.model.config.model_type}': {reason}")
+
+
+def _pass_gradient_on(template: "weakref.ref[Any]", parameter: Tensor) -> None:
+    # Taken first: left there by a failure, it would be added to the next attempt's.
+    gradient, parameter.grad = parameter.grad, None
+    template().gradient_sink(parameter, gradient)
 
 
 def _pause(site: Site, *args: Any, **kwargs: Any) -> Any:

@@ -56,6 +56,15 @@ def rescales_by_length(config: PreTrainedConfig) -> bool:
     return any(key == "rope_type" and value in ("dynamic", "longrope") for key, value in _settings(config))
 
 
+def drops_layers(config: PreTrainedConfig) -> bool:
+    """Whether one random draw skips a layer for a whole micro-batch."""
+    return any("layerdrop" in key and _is_rate(key, value) for key, value in _settings(config))
+
+
+def drops_attention(config: PreTrainedConfig) -> bool:
+    return any(key.startswith("att") and _is_rate(key, value) for key, value in _settings(config.get_text_config()))
+
+
 def depends_on_split(config: PreTrainedConfig) -> bool:
-    """Whether a row's result depends on which rows share its micro-batch, so that the user's must be kept."""
-    return rescales_by_length(config) or is_random(config) or has_router_loss(config)
+    """Whether a row's result depends on which rows share its micro-batch, random draws aside."""
+    return rescales_by_length(config) or has_router_loss(config)

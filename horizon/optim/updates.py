@@ -72,7 +72,9 @@ class Updates:
         for entry in self._store.layout.trainable:
             if (name := entry.spec.name) in touched:
                 self._store.steps[name] += 1
-                coefficients[entry] = coefficients_at(self._store.steps[name], entry.spec.decays)
+                # Without weight decay all tensors share one array, and so one kernel where the GPU updates them.
+                decays = entry.spec.decays and hyperparameters.weight_decay > 0
+                coefficients[entry] = coefficients_at(self._store.steps[name], decays)
         self._start(self._in_order(self._cut(coefficients, held), [unit.index for unit in copies]))
         self._new_weights = {unit: device.new_weights(unit, copy, coefficients) for unit, copy in copies.items()}
 

@@ -1,9 +1,11 @@
 """The memory model: the most that a wave holds on the device, and what it leaves on the host."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
+from horizon.batch import Batch
 from horizon.schedule import MAX_WAITING_BATCHES, Policy
 from horizon.store import Layout, Unit
 
@@ -41,6 +43,11 @@ class WaveShape:
     counted_batches: int | None = None
     """Of a real wave, whose micro-batches may be uneven."""
 
+    @staticmethod
+    def of(batches: Sequence[Batch], *, first: bool = True, last: bool = True) -> "WaveShape":
+        sizes, longest = [batch.padded_tokens for batch in batches], max(max(batch.lengths) for batch in batches)
+        return WaveShape(sum(sizes), max(sizes), longest, first, last, len(batches))
+
     @property
     def batches(self) -> int:
         return self.counted_batches or -(-self.tokens // self.batch_tokens)
@@ -64,6 +71,8 @@ class Plan:
     """Whether the update writes the weights first and the moments later."""
     gradients: GradientPlace = "host"
     disk_state_bytes: int = 0
+    policies: tuple[Policy, ...] = ()
+    """If set, blocks take no others. Each is a graph to compile, and a step of a rare size should not add one."""
 
     @property
     def usable_bytes(self) -> int:
@@ -86,6 +95,7 @@ class Plan:
 class MemoryModel:
     def __init__(self, costs: "ModelCosts", layout: Layout, *, element_bytes: int, fused: bool, on_gpu: bool) -> None:
         self.costs, self.element_bytes, self.fused = costs, element_bytes, fused
+        self._adds_at_once = on_gpu
         self.units = {unit.name: unit for unit in layout.units}
         blocks = [self.units[block.name] for block in costs.blocks]
         tables = [unit for unit in layout.units[1:] if unit not in blocks]
@@ -141,6 +151,22 @@ class MemoryModel:
         )
         return int(self._fixed + peak)
 
+    def forward_bytes(self, plan: Plan, shape: WaveShape) -> int:
+        """The peak of a wave without gradients. A block then frees about half of what it would save, as it goes."""
+        working = max((self.kept_bytes(block, shape.row_tokens) for block in self.costs.blocks), default=0) / 2
+        activations = 3 * self._input_bytes(shape) + max(working * shape.batch_tokens, self._logits_bytes(plan, shape))
+        return int(self._fixed + self._table_weights + 2 * self._block_weights + activations)
+
+    def cached_units(self, spare_bytes: int) -> frozenset[str]:
+        """As many units as spare memory holds: the tables, then the blocks that backward needs again soonest."""
+        units = sorted(list(self.units.values())[:0:-1], key=lambda unit: unit not in self.tables)
+        totals = itertools.accumulate(unit.weight_bytes for unit in units)
+        return frozenset(unit.name for unit, total in zip(units, totals, strict=True) if total <= spare_bytes)
+
+    def _logits_bytes(self, plan: Plan, shape: WaveShape) -> int:
+        logits = min(plan.head_tokens, shape.batch_tokens) * self.costs.vocabulary * (2 * self.element_bytes)
+        return logits * (1 if self.fused else 5)
+
     def _gradients_bytes(self, plan: Plan, shape: WaveShape, before_bytes: int, after_bytes: int = 0) -> int:
         """What outlasts a unit's backward, given the sums of the blocks before that unit and of those after it."""
         if not plan.hold_gradients:
@@ -161,8 +187,7 @@ class MemoryModel:
 
     def _at_head(self, plan: Plan, shape: WaveShape, saved: float) -> float:
         head = self.units[self.costs.head_unit]
-        logits = min(plan.head_tokens, shape.batch_tokens) * self.costs.vocabulary * (2 * self.element_bytes)
-        activations = saved + 3 * self._input_bytes(shape) + logits * (1 if self.fused else 5)
+        activations = saved + 3 * self._input_bytes(shape) + self._logits_bytes(plan, shape)
         gradients = self._sum_bytes(plan, head.gradient_bytes) + self._gradients_bytes(plan, shape, self._blocks_sums)
         return activations + gradients + head.weight_bytes + self._block_weights
 
@@ -173,7 +198,7 @@ class MemoryModel:
         # Two slots, a micro-batch's gradient and one that drains.
         steady = 2 * self._block_weights + 2 * self._block_gradients
         # The earlier micro-batches' gradients are in a sum, or wait. See Note [Adding at once].
-        waiting = (shape.batches - 1) * (self.fused and shape.batches <= MAX_WAITING_BATCHES)
+        waiting = (shape.batches - 1) * (self._adds_at_once and shape.batches <= MAX_WAITING_BATCHES)
         steady += max(self._sum_bytes(plan, self._block_gradients), waiting * self._block_gradients)
         # A tied head's sum waits for the embedding's share. An untied one's drains behind the first block.
         steady += self.costs.tied * self._sum_bytes(plan, self.units[self.costs.head_unit].gradient_bytes)

@@ -3,24 +3,30 @@
 import bisect
 import functools
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from horizon.batch import Batch
 from horizon.errors import UsageError
+from horizon.plan.forward import ForwardPlanner
 from horizon.plan.hardware import Hardware
 from horizon.plan.memory import USABLE_SHARE, GradientPlace, MemoryModel, Plan, WaveShape
 from horizon.plan.refusal import explain
 from horizon.plan.storage import Storage
 from horizon.plan.timing import StepTime, TimeModel
-from horizon.schedule import MAX_WAVE_BATCHES, Policy, Schedule, Wave
+from horizon.plan.workload import Mix, Workload
+from horizon.schedule import MAX_WAVE_BATCHES, Policy, Schedule, Wave, into_waves
 from horizon.store import Layout
 
 if TYPE_CHECKING:
     from horizon.model.costs import ModelCosts
 
 _MLP_TILE_TOKENS = 8192
+_FLAT_BATCH_FACTOR = 4
+_SMALL_SHARE = 0.04
+"""If the largest chunk of logits takes less of the budget than this, smaller ones are not worth the search."""
 _STASH_PENALTY = 1.005
 """Inputs on the host cost no time, but they take its memory, so they lose a near tie."""
 _HOST_GRADIENTS_PENALTY = 1.05
@@ -29,18 +35,6 @@ _AHEAD_SHARES = (0.1, 0.2, 0.3, 0.4, 0.55, 0.7, 0.85, 1.0)
 """Of the parameters."""
 _LADDER: tuple[Policy, ...] = ("host", "recompute", "attention", "products", "keep")
 """Each rung holds more on the device and repeats less work than the one before."""
-
-
-@dataclass(frozen=True)
-class Workload:
-    """The largest step that the run can meet, in tokens."""
-
-    step_tokens: int
-    row_tokens: int
-    fixed_batch_tokens: int | None = None
-    """Set when the user's micro-batches must be kept as they are."""
-    sides: int = 1
-    """The documents, of up to `row_tokens` each, that cannot be parted: two for a preference pair."""
 
 
 @dataclass(frozen=True)
@@ -63,17 +57,20 @@ class Planner:
         activations: str = "auto",
         fp8: bool = False,
         clips: bool = True,
+        triton: bool = True,
     ) -> None:
+        """`triton` says whether Triton kernels can run, which they can without `fused` blocks too."""
         self.costs, self.layout, self.hardware = costs, layout, hardware
-        # Its kernel needs the compiler. With several ranks, none has a whole gradient.
-        self._updates_ahead = hardware.on_gpu and fused and not hardware.shares_store
+        # With several ranks, none has a whole gradient.
+        self._updates_ahead = hardware.on_gpu and triton and not hardware.shares_store
         self.clips, self.storage = clips, Storage(layout, hardware, clips=clips)
-        self.options = {"bf16": bf16, "fused": fused, "activations": activations, "fp8": fp8}
+        self.options = {"bf16": bf16, "fused": fused, "activations": activations, "fp8": fp8, "triton": triton}
         self._stash_on_disk = activations == "disk"
         activations = "host" if self._stash_on_disk else activations
         element_bytes = 2 if bf16 else 4
         self.memory = MemoryModel(costs, layout, element_bytes=element_bytes, fused=fused, on_gpu=hardware.on_gpu)
-        self.time = TimeModel(costs, layout, hardware, element_bytes, fp8)
+        self.forward = ForwardPlanner(self.memory, on_gpu=hardware.on_gpu)
+        self.time = TimeModel(costs, layout, hardware, element_bytes, fp8=fp8, fused=fused)
         # Only compiled code is sure to leave a product's output as it is. Adapters can make them outweigh the rest.
         lighter = all(self.memory.saved_bytes(b, "products", 0) < self.memory.kept_bytes(b, 0) for b in costs.blocks)
         possible = {"attention": costs.selective, "products": costs.selective and fused and lighter}
@@ -103,7 +100,23 @@ class Planner:
 
     def search(self, workload: Workload, budget_bytes: int | None = None, placed: Plan | None = None) -> Plan:
         """The fastest plan that fits. If none does, the one that comes nearest. It keeps the store of `placed`."""
+        plan = self._fastest(workload, budget_bytes, placed)
+        return replace(plan, policies=self._needed_policies(plan, workload)) if self.memory.fused else plan
 
+    def _needed_policies(self, plan: Plan, workload: Workload) -> tuple[Policy, ...]:
+        """Those of the median step, and the lowest that any step needs."""
+
+        def used(step_tokens: int) -> set[Policy]:
+            own, waves = self._waves(plan, workload, step_tokens)
+            return {policy for shape, _ in waves for policy in self.policies(own, shape)}
+
+        largest = {policy for tokens in self._largest_steps(plan, workload) for policy in used(tokens)}
+        needed = used(workload.usual_steps[len(workload.usual_steps) // 2])
+        needed.update([policy for policy in _LADDER if policy in largest][:1])
+        # These two are one graph.
+        return tuple(p for p in _LADDER if p in needed or (p == "recompute" and "host" in needed and p in self._ladder))
+
+    def _fastest(self, workload: Workload, budget_bytes: int | None, placed: Plan | None) -> Plan:
         def rank(plan: Plan) -> tuple[float, ...]:
             estimate = self.estimate(plan, workload)
             device_excess = max(0, estimate.device_bytes - plan.usable_bytes)
@@ -111,7 +124,7 @@ class Planner:
             stashes = estimate.host_bytes > self.storage.host_bytes(plan.gradients, plan.disk_state_bytes)
             avoidable = plan.gradients == "host" and not self.clips
             penalty = _STASH_PENALTY**stashes * _HOST_GRADIENTS_PENALTY**avoidable
-            return device_excess, host_excess, estimate.time.total * penalty
+            return device_excess, host_excess, estimate.time.total * penalty, plan.hold_gradients
 
         plans = list(self._candidates(workload, budget_bytes or self.budget_bytes))
         if placed:
@@ -168,68 +181,82 @@ class Planner:
         return allowed and estimate.device_bytes <= USABLE_SHARE * self.budget_bytes and self.fits(plan, estimate)
 
     def estimate(self, plan: Plan, workload: Workload) -> Estimate:
-        first = min(plan.first_wave_tokens, workload.step_tokens)
-        later = workload.step_tokens - first
-        device_bytes, stash_bytes, time = 0, 0, StepTime()
+        """The memory of the largest step, and the mean time of the usual ones."""
+        largest = [self._estimate_step(plan, workload, tokens) for tokens in self._largest_steps(plan, workload)]
+        usual = [self._estimate_step(plan, workload, tokens).time for tokens in workload.usual_steps]
+        return Estimate(
+            max(step.device_bytes for step in largest),
+            max(step.host_bytes for step in largest),
+            sum(usual, StepTime()) * (1 / len(usual)),
+            max(step.disk_bytes for step in largest),
+        )
+
+    def _largest_steps(self, plan: Plan, workload: Workload) -> set[int]:
+        """A full wave that is also the last makes room to update ahead, so it may need more than a larger step."""
+        return {workload.step_tokens, min(plan.first_wave_tokens if workload.mix else 1 << 62, workload.step_tokens)}
+
+    def _waves(self, plan: Plan, workload: Workload, step_tokens: int) -> tuple[Plan, list[tuple[WaveShape, float]]]:
+        """The plan as it applies to a step of this size, and each kind of wave with how many there are of it."""
+        first = min(plan.first_wave_tokens, step_tokens)
+        later = step_tokens - first
         others = min(plan.wave_tokens, later)
-        # Each with its size, whether it is the first and the last, and how many there are of it.
+        # Each with its size, whether it is the first and the last, and its count.
         waves = [(first, True, not later, 1.0)]
         if later:
             waves += [(others, False, False, later / others - 1), (others, False, True, 1.0)]
+        shapes = [
+            (WaveShape(tokens, min(plan.batch_tokens, tokens), workload.row_tokens, is_first, is_last), count)
+            for tokens, is_first, is_last, count in waves
+            if count
+        ]
         # A wave's cost does not depend on the sizes of the others, so many plans share each estimate.
-        common = replace(plan, first_wave_tokens=0, wave_tokens=0, disk_state_bytes=0)
-        for tokens, is_first, is_last, count in waves:
-            shape = WaveShape(tokens, min(plan.batch_tokens, tokens), workload.row_tokens, is_first, is_last)
-            if count:
-                wave = self._wave_estimate(common, shape)
-                device_bytes, stash_bytes = max(device_bytes, wave.device_bytes), max(stash_bytes, wave.host_bytes)
-                time += wave.time * count
+        holds = plan.hold_gradients and bool(later)
+        return replace(plan, first_wave_tokens=0, wave_tokens=0, disk_state_bytes=0, hold_gradients=holds), shapes
+
+    def _estimate_step(self, plan: Plan, workload: Workload, step_tokens: int) -> Estimate:
+        device_bytes, stash_bytes, time = 0, 0, StepTime()
+        common, waves = self._waves(plan, workload, step_tokens)
+        for shape, count in waves:
+            wave = self._wave_estimate(common, shape, workload.mix)
+            device_bytes, stash_bytes = max(device_bytes, wave.device_bytes), max(stash_bytes, wave.host_bytes)
+            time += wave.time * count
+        first_share = waves[0][0].tokens / step_tokens
         host_bytes, disk_bytes = self.storage.host_bytes(plan.gradients, plan.disk_state_bytes), plan.disk_state_bytes
         if disk_bytes:
-            hiding = time.compute * first / workload.step_tokens * (2 / 3 if plan.gradients == "ring" else 1 / 3)
+            hiding = time.compute * first_share * (2 / 3 if plan.gradients == "ring" else 1 / 3)
             time = replace(time, update_wait=max(time.update_wait, self.time.update_wait(plan, hiding)))
         if self._stash_on_disk:
-            moving = 2 * stash_bytes * workload.step_tokens / first / self.hardware.disk_bytes_per_second
+            moving = 2 * stash_bytes / first_share / self.hardware.disk_bytes_per_second
             time = replace(time, transfer_wait=max(time.transfer_wait, moving - time.compute))
             return Estimate(device_bytes, host_bytes, time, disk_bytes + stash_bytes)
         return Estimate(device_bytes, host_bytes + stash_bytes, time, disk_bytes)
 
-    def _estimate_wave(self, plan: Plan, shape: WaveShape) -> Estimate:
+    def _estimate_wave(self, plan: Plan, shape: WaveShape, mix: Mix | None) -> Estimate:
         # Only the last wave makes room to update ahead, and the update's passes take none.
         policies, device_bytes = self._filled(
             replace(plan, ahead_units=plan.ahead_units * shape.last, two_passes=False), shape
         )
-        time = self.time.wave(plan, shape, policies, self.memory.ahead_of(plan))
+        time = self.time.wave(plan, shape, policies, self.memory.ahead_of(plan), mix)
         return Estimate(device_bytes, self.memory.stash_bytes(policies, shape), time)
 
     def peak_bytes(self, plan: Plan, workload: Workload) -> int:
         """On the device, with the weights that spare memory caches."""
         needed_bytes = self.estimate(plan, workload).device_bytes
-        cached = self._cached_units(plan.usable_bytes - needed_bytes)
+        cached = self.memory.cached_units(plan.usable_bytes - needed_bytes)
         return needed_bytes + sum(self.memory.units[name].weight_bytes for name in cached)
 
-    def schedule(self, plan: Plan, batches: Sequence[Batch], *, train: bool = True, least_waves: int = 0) -> Schedule:
-        groups: list[list[Batch]] = []
-        room = 0
-        one_wave = train and plan.gradients == "ring" and not plan.hold_gradients  # however its padding turns out
-        for batch in batches:
-            if not groups or (batch.padded_tokens > room and not one_wave) or len(groups[-1]) == MAX_WAVE_BATCHES:
-                room = plan.wave_tokens if groups else plan.first_wave_tokens
-                groups.append([])
-            groups[-1].append(batch)
-            room -= batch.padded_tokens
+    def schedule(self, plan: Plan, batches: Sequence[Batch], *, least_waves: int = 0) -> Schedule:
+        one_wave = plan.gradients == "ring" and not plan.hold_gradients  # however its padding turns out
+        groups = into_waves(batches, math.inf if one_wave else plan.first_wave_tokens, plan.wave_tokens)
         plan = replace(plan, hold_gradients=plan.hold_gradients and max(len(groups), least_waves) > 1)
         waves, spare_bytes = [], plan.usable_bytes
         for index, group in enumerate(groups):
-            sizes = [batch.padded_tokens for batch in group]
-            longest, last = max(max(batch.lengths) for batch in group), index + 1 >= max(len(groups), least_waves)
-            shape = WaveShape(sum(sizes), max(sizes), longest, not index, last, len(group))
+            shape = WaveShape.of(group, first=not index, last=index + 1 >= max(len(groups), least_waves))
             policies, device_bytes = self._filled(plan, shape)
             spare_bytes = min(spare_bytes, plan.usable_bytes - device_bytes)
             waves.append(Wave(group, {b.name: policy for b, policy in zip(self.costs.blocks, policies, strict=True)}))
         waves += [Wave([]) for _ in range(least_waves - len(waves))]
-        cached = self._cached_units(spare_bytes) if train or len(waves) > 1 else frozenset()
-        ahead = [unit.name for unit in self.memory.ahead_of(plan) if train]
+        cached, ahead = self.memory.cached_units(spare_bytes), [unit.name for unit in self.memory.ahead_of(plan)]
         return Schedule(waves, cached, plan.hold_gradients, plan.head_tokens, plan.mlp_tokens, ahead)
 
     def policies(self, plan: Plan, shape: WaveShape) -> list[Policy]:
@@ -240,7 +267,7 @@ class Planner:
         count = len(self.costs.blocks)
         # Tiled blocks are compiled in parts, which keep nothing selectively.
         whole = not (plan.mlp_tokens and self.memory.fused) or len(self._ladder) == 1
-        ladder = [rung for rung in self._ladder if whole or rung not in ("attention", "products")]
+        ladder = [rung for rung in plan.policies or self._ladder if whole or rung not in ("attention", "products")]
         steps = [(ladder[0], ladder[0], 0)]
         steps += [(*pair, raised) for pair in itertools.pairwise(ladder) for raised in range(1, count + 1)]
         # Between waves nothing hides an embedding's upload, so caching it is worth more than the last rung.
@@ -258,24 +285,27 @@ class Planner:
         return at(low), self.memory.device_bytes(plan, shape, at(low))
 
     def _candidates(self, workload: Workload, budget_bytes: int) -> Iterator[Plan]:
-        step, row = workload.step_tokens, workload.row_tokens
-        largest, head_sizes = (16384, (4096, 1024, 256)) if self.hardware.on_gpu else (2048, (256,))
-        sizes = {min(step, max(row * workload.sides, largest >> halvings)) for halvings in range(6)}
-        batch_sizes = [workload.fixed_batch_tokens] if workload.fixed_batch_tokens else sorted(sizes, reverse=True)
-        for batch, head in itertools.product(batch_sizes, head_sizes):
-            most = min(-(-step // batch), MAX_WAVE_BATCHES)
+        step, row, mix = workload.step_tokens, workload.row_tokens, workload.mix
+        largest, head_sizes = (16384, [4096, 1024, 256]) if self.hardware.on_gpu else (2048, [256])
+        if 4 * head_sizes[0] * self.costs.vocabulary * (1 if self.memory.fused else 5) < _SMALL_SHARE * budget_bytes:
+            del head_sizes[1:]
+        least = workload.fixed_batch_tokens or min(step, row * workload.sides)
+        high = min(step, max(mix.high_step, least)) if mix else step
+        # Rows of unequal length cannot be cut evenly, and a whole step in one batch needs no sum of gradients.
+        limits = [largest >> halvings for halvings in range(6)] + [_FLAT_BATCH_FACTOR * largest] * bool(mix)
+        fixed = workload.fixed_batch_tokens and not workload.joins_batches
+        sizes = {least} if fixed else {min(high, max(least, limit)) for limit in limits}
+        for batch, head in itertools.product(sorted(sizes, reverse=True), head_sizes):
+            most = min(-(-high // batch), MAX_WAVE_BATCHES)
             waves = sorted({min(most, 1 << doublings) * batch for doublings in range(most.bit_length() + 1)})[::-1]
+            waves = [min(wave, high) for wave in waves] if mix else waves
             pairs = [pair for pair in itertools.combinations_with_replacement(waves, 2) if pair[0] < step]
-            layouts = [(*pair, hold) for pair in pairs for hold in (False, True)]
+            layouts = [(waves[0], waves[0], False), *((*pair, hold) for pair in pairs for hold in (False, True))]
+            if mix and not self.clips:
+                layouts.append((step, step, False))  # A ring needs the largest step in one wave, or held gradients.
             tiles = (None, _MLP_TILE_TOKENS) if batch > 2 * _MLP_TILE_TOKENS and row > _MLP_TILE_TOKENS else (None,)
-            for (first, later, hold), tile in itertools.product([(waves[0], waves[0], False), *layouts], tiles):
+            for (first, later, hold), tile in itertools.product(dict.fromkeys(layouts), tiles):
                 yield Plan(budget_bytes, batch, first, later, hold, head, tile)
-
-    def _cached_units(self, spare_bytes: int) -> frozenset[str]:
-        """As many units as spare memory holds: the tables, then the blocks that backward needs again soonest."""
-        units = sorted(self.layout.units[:0:-1], key=lambda unit: unit not in self.memory.tables)
-        totals = itertools.accumulate(unit.weight_bytes for unit in units)
-        return frozenset(unit.name for unit, total in zip(units, totals, strict=True) if total <= spare_bytes)
 
     def fits(self, plan: Plan, estimate: Estimate) -> bool:
         on_host = estimate.host_bytes <= self.hardware.host_bytes and estimate.disk_bytes <= self.hardware.disk_bytes

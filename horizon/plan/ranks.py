@@ -80,8 +80,8 @@ class RanksModel:
     def __init__(self, planner: Planner, plan: Plan, workload: Workload, topology: Topology) -> None:
         self._layout, self._hardware, self._topology, self._plan = planner.layout, planner.hardware, topology, plan
         self._compute_seconds = planner.estimate(plan, workload).time.compute
-        self._first_share = min(plan.first_wave_tokens / workload.step_tokens, 1.0)
-        self._later_waves = -(-max(workload.step_tokens - plan.first_wave_tokens, 0) // plan.wave_tokens)
+        self._first_share = min(plan.first_wave_tokens / workload.usual_step, 1.0)
+        self._later_waves = -(-max(workload.usual_step - plan.first_wave_tokens, 0) // plan.wave_tokens)
         self._host_rate = min(_HOST_BYTES_PER_CORE_SECOND * self._hardware.cores, _MOST_HOST_BYTES_PER_SECOND)
         self._update_seconds = planner.time.update_seconds(plan)[1]
 

@@ -11,7 +11,8 @@ from horizon.plan.memory import USABLE_SHARE, Plan
 from horizon.store import StateFormat
 
 if TYPE_CHECKING:
-    from horizon.plan.planner import Planner, Workload
+    from horizon.plan.planner import Planner
+    from horizon.plan.workload import Workload
 
 _ANY_DISK_BYTES = 1 << 60
 

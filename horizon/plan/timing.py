@@ -6,20 +6,23 @@ from typing import TYPE_CHECKING
 
 from horizon.plan.hardware import Hardware
 from horizon.plan.memory import AHEAD_STATE_BYTES, Plan, WaveShape
-from horizon.schedule import Policy
+from horizon.plan.workload import Mix
+from horizon.schedule import LONG_ROW_TOKENS, Policy
 from horizon.store import Layout, Unit
 
 if TYPE_CHECKING:
     from horizon.model.costs import ModelCosts
 
-_LAUNCH_SECONDS = 1.2e-3
-"""Python's time for one call of one block, below which a faster GPU gains nothing."""
+_LAUNCH_SECONDS = 2e-3
+"""Python's time for one call of one compiled block, below which a faster GPU gains nothing."""
 _STEP_SECONDS = 0.04
 """Python's time between two steps: collating, starting the micro-batches and queueing the update."""
 _ATTENTION_START_TOKENS = 1100
 """Attention's kernels are less efficient on short rows, which take as long as if they were this much longer."""
 _AHEAD_KERNEL_BYTES = 20
 """What updating a parameter ahead moves in the GPU's memory."""
+_AHEAD_LAUNCH_SECONDS = 1e-3
+"""Python's time to upload one unit's state and launch its update."""
 _CORE_UPDATES_PER_SECOND = 0.25e9
 _HOST_UPDATES_PER_SECOND = 3.8e9
 """Where the memory of one server socket saturates, whether the cores or the link draw on it."""
@@ -38,6 +41,10 @@ _ELEMENTWISE_SHARE = 0.08
 _UNCOMPILED_SLOWDOWN = 2.0
 """Of a block with experts or a scan, whose operators run one by one. Measured on OLMoE."""
 _FP8_SPEED_UP = 1.35
+UNFUSED_SLOWDOWN = 1.35
+"""Of a dense block and of the head, when nothing is compiled."""
+_MIXED_ATTENTION_SLOWDOWN = 1.5
+"""Of the kernel for rows of unequal length, against cuDNN's for equal ones."""
 
 
 @dataclass(frozen=True)
@@ -60,12 +67,16 @@ class StepTime:
 
 
 class TimeModel:
-    def __init__(self, costs: "ModelCosts", layout: Layout, hardware: Hardware, element_bytes: int, fp8: bool) -> None:
+    def __init__(
+        self, costs: "ModelCosts", layout: Layout, hardware: Hardware, element_bytes: int, *, fp8: bool, fused: bool
+    ) -> None:
         self._costs, self._layout, self._hardware, self._element_bytes = costs, layout, hardware, element_bytes
         self._units = {unit.name: unit for unit in layout.units}
         typical = min(_CORE_UPDATES_PER_SECOND * hardware.cores, _HOST_UPDATES_PER_SECOND)
         self.updates_per_second = hardware.updates_per_second or typical
         self._block_flops = hardware.flops * (_FP8_SPEED_UP if fp8 else 1)
+        self._launch_seconds = _LAUNCH_SECONDS * (1 if fused else UNFUSED_SLOWDOWN)
+        self._unfused = UNFUSED_SLOWDOWN if hardware.on_gpu and not fused else 1
 
     def update_seconds(self, plan: Plan, ahead: Sequence[Unit] = ()) -> tuple[float, float]:
         """Until the cores have written the weights that forward waits for, and until they have written everything."""
@@ -76,9 +87,12 @@ class TimeModel:
         first = (whole - later) * (_FIRST_PASS_SHARE if plan.two_passes else 1)
         return first, first * (1 + plan.two_passes) + later * _AHEAD_FACTOR
 
-    def wave(self, plan: Plan, shape: WaveShape, policies: Sequence[Policy], ahead: Sequence[Unit]) -> StepTime:
+    def wave(
+        self, plan: Plan, shape: WaveShape, policies: Sequence[Policy], ahead: Sequence[Unit], mix: Mix | None
+    ) -> StepTime:
         costs, machine, batches = self._costs, self._hardware, shape.batches
-        attended = shape.row_tokens + _ATTENTION_START_TOKENS * machine.on_gpu
+        attended: float = (mix.attended_row if mix else shape.row_tokens) + _ATTENTION_START_TOKENS * machine.on_gpu
+        attended *= _MIXED_ATTENTION_SLOWDOWN if mix and machine.on_gpu and attended < LONG_ROW_TOKENS else 1
         attention = shape.tokens * costs.attention_flops(attended) / machine.attention_flops
         layer_input = shape.tokens * costs.hidden * self._element_bytes
         # Between waves an unheld gradient goes down and comes back, beside the weights.
@@ -86,9 +100,12 @@ class TimeModel:
         ahead_elements = shape.last * sum(unit.gradient_bytes for unit in ahead) // self._element_bytes
         ahead_bytes = AHEAD_STATE_BYTES * ahead_elements / max(len(policies), 1)
         compute, wait, forward_pass = _AHEAD_KERNEL_BYTES * ahead_elements / machine.memory_bytes_per_second, 0.0, 0.0
+        compute = max(compute, shape.last * len(ahead) * _AHEAD_LAUNCH_SECONDS)
         for block, policy in zip(costs.blocks, policies, strict=True):
             unit = self._units[block.name]
-            seconds_per_flop = shape.tokens / self._block_flops * (1 if block.dense else _UNCOMPILED_SLOWDOWN)
+            seconds_per_flop = (
+                shape.tokens / self._block_flops * (self._unfused if block.dense else _UNCOMPILED_SLOWDOWN)
+            )
             projections, last = block.flops * seconds_per_flop, block.last_projection_flops * seconds_per_flop
             again = {"keep": 0, "products": _ELEMENTWISE_SHARE * projections}.get(policy, projections - last)
             again += attention * (policy in ("recompute", "host"))
@@ -96,9 +113,9 @@ class TimeModel:
             again += 2 * last * (plan.mlp_tokens is not None)
             # Each micro-batch adds its gradient to an fp32 sum, and the last is rounded.
             summing = (5 * batches + 2) * unit.gradient_bytes / machine.memory_bytes_per_second
-            forward = max(projections + attention, batches * _LAUNCH_SECONDS)
+            forward = max(projections + attention, batches * self._launch_seconds)
             spared = block.frozen_flops * seconds_per_flop
-            backward = max(2 * (projections + attention) - spared + again + summing, batches * _LAUNCH_SECONDS)
+            backward = max(2 * (projections + attention) - spared + again + summing, batches * self._launch_seconds)
             stash = layer_input * (policy == "host")
             forward_link = max(unit.weight_bytes, stash) / machine.link_bytes_per_second
             backward_bytes = unit.weight_bytes + revisits * unit.gradient_bytes + stash + ahead_bytes
@@ -109,7 +126,7 @@ class TimeModel:
         head = self._units[costs.head_unit]
         chunks = -(-shape.tokens // plan.head_tokens)
         traffic = 4 * shape.tokens * costs.vocabulary * self._element_bytes + 2 * chunks * head.gradient_bytes
-        compute += (3 - costs.frozen_head) * shape.tokens * costs.head_flops / machine.flops
+        compute += (3 - costs.frozen_head) * shape.tokens * costs.head_flops / machine.flops * self._unfused
         compute += traffic / machine.memory_bytes_per_second
         # Nothing hides the embedding's upload at the start, or its drain at the end.
         drains = shape.last or not plan.hold_gradients

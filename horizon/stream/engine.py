@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -78,13 +78,23 @@ class Engine:
         self.stash: Stash | DiskStash = Stash(streams.device)
         self.threads = ThreadPoolExecutor(MAX_WAVE_BATCHES, "horizon-batch")
 
-    def run(self, schedule: Schedule, objective: Objective, *, train: bool, seed: Sequence[int] = (0,)) -> StepResult:
-        """One step's forward pass and, if `train`, its backward. It changes no weights, so it can be tried again."""
+    def run(
+        self,
+        schedule: Schedule,
+        objective: Objective,
+        *,
+        train: bool,
+        seed: Sequence[int] = (0,),
+        meanwhile: Callable[[], object] = lambda: None,
+    ) -> StepResult:
+        """One step's forward pass and, if `train`, its backward. It changes no weights, so it can be tried again.
+
+        `meanwhile` is called once all kernels are launched, while the device is still working through them.
+        """
         self.template.set_training(train)
-        if schedule.mlp_tokens:
-            self.template.kernels.tile_mlps(schedule.mlp_tokens)
+        self.template.prepare(schedule)
         with torch.set_grad_enabled(train), torch.autograd.set_multithreading_enabled(False), self.route.attempt():
-            return _Step(self, schedule, objective, train, seed).run()
+            return _Step(self, schedule, objective, train, seed).run(meanwhile)
 
     def close(self) -> None:
         self.threads.shutdown()
@@ -112,7 +122,7 @@ class _Step:
         self.log_probabilities: dict[Task, Tensor] = {}
         self.tasks: list[Task] = []
 
-    def run(self) -> StepResult:
+    def run(self, meanwhile: Callable[[], object]) -> StepResult:
         with self._resident_unit():
             for wave in self.schedule.waves:
                 visits = self._forward(wave)
@@ -126,6 +136,7 @@ class _Step:
             copies = self.ahead.collect(self.slots, self.gradients)
             self.slots.release_all()
             self.transfers.finish_drains()
+            meanwhile()
             self.streams.timeline.read()
             self.streams.compute.finish()
         loss = float(torch.stack(self.losses).double().sum()) if self.losses else 0.0
@@ -136,30 +147,21 @@ class _Step:
     @contextmanager
     def _resident_unit(self) -> Iterator[None]:
         """Bind what the code between blocks uses, collect its gradients, and leave nothing behind after a failure."""
-
-        def collect(parameter: Tensor) -> None:
-            # Taken first: left there by a failure, it would be added to the next attempt's.
-            gradient, parameter.grad = parameter.grad, None
-            assert gradient is not None
-            self.gradients.add(parameter, gradient)
-
-        with ExitStack() as hooks:
-            # On every parameter: if one is read outside its block, its gradient is NaN, and the norm will show it.
+        outer, self.template.gradient_sink = self.template.gradient_sink, self.gradients.add
+        try:
+            self.slots.stage([self.template.resident])
+            self.slots.bind(self.template.resident)
+            yield
+        except BaseException:
+            for task in self.tasks:
+                task.cancel()
+            self.streams.settle()
+            self.streams.timeline.clear()
             for unit in self.template.units.values():
-                for parameter in self.template.parameters(unit):
-                    hooks.callback(parameter.register_post_accumulate_grad_hook(collect).remove)
-            try:
-                self.slots.stage([self.template.resident])
-                self.slots.bind(self.template.resident)
-                yield
-            except BaseException:
-                for task in self.tasks:
-                    task.cancel()
-                self.streams.settle()
-                self.streams.timeline.clear()
-                for unit in self.template.units.values():
-                    self.template.unbind(unit)
-                raise
+                self.template.unbind(unit)
+            raise
+        finally:
+            self.template.gradient_sink = outer
 
     def _forward(self, wave: Wave) -> list[_Visit]:
         self.engine.stash.reset()
@@ -179,7 +181,7 @@ class _Step:
             self._stage([*sites[index:], *(reversed(sites[1:-1]) if self.train else ())])
             self.slots.bind(visit.unit)
             policy = wave.policies.get(visit.site.name, "recompute") if visit.site.kind == "block" else "keep"
-            with self.streams.timeline.span("compute", f"forward {visit.site.name}"):
+            with self.streams.timeline.work("compute", f"forward {visit.site.name}"):
                 for task in (task for position, task in waiting if position == index):
                     task.resume(self._score(task) if visit.site.kind == "head" else self._call(task, visit, policy))
             self.transfers.retire_drains()
@@ -199,8 +201,9 @@ class _Step:
             hidden = next(tensor for tensor in graph.inputs if tensor.is_floating_point())
             graph.stashed = StashedInput(f"{site.name} input", hidden, self.transfers)
         run = functools.partial(self.template.run, site, policy, call)
+        stays = visit.unit.name in self.schedule.cached_units and visit.unit not in self.ahead.units
         with task.random_state():
-            outputs = graph.forward(run, functools.partial(self.slots.buffer, visit.unit))
+            outputs = graph.forward(run, None if stays else functools.partial(self.slots.buffer, visit.unit))
         if any(graph.differentiable):
             visit.calls.append((task, graph))
             if graph.stashed:
@@ -256,7 +259,7 @@ class _Step:
                 self.slots.bind(visit.unit)
                 if whole:
                     self.gradients.let_wait(visit.unit, len(visit.calls))
-            with self.streams.timeline.span("compute", f"backward {visit.site.name}"):
+            with self.streams.timeline.work("compute", f"backward {visit.site.name}"):
                 for task, graph in visit.calls:
                     self._retrace(task, graph)
             if whole:
@@ -273,6 +276,6 @@ class _Step:
         if isinstance(task.request, BackwardRequest) and task.request.graph is graph:
             if graph.stashed:
                 graph.stashed.bring_back()
-            task.resume(graph.backward(task.request.output_gradients, self.gradients))
+            task.resume(graph.backward(task.request.output_gradients, self.gradients.add))
         if graph.stashed:
             graph.stashed.release()

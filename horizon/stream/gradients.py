@@ -9,14 +9,18 @@ Adding each bf16 gradient to the sum as it comes moves 10 bytes an element. If a
 few micro-batches, its large gradients wait instead, and one fused kernel adds and rounds them, in the same order.
 """
 
+import functools
 from collections import defaultdict
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from horizon.machine import can_compile
 from horizon.schedule import MAX_WAITING_BATCHES
 from horizon.store import Store, Unit
+from horizon.store.views import views
 from horizon.stream.streams import Mark, Streams
 from horizon.stream.transfers import Transfer, Transfers
 
@@ -24,14 +28,24 @@ if TYPE_CHECKING:
     from horizon.model.template import Template
 
 LEAST_WAITING_ELEMENTS = 1 << 20
-"""For a smaller tensor, calling compiled code costs more than it saves."""
+"""For a smaller tensor, launching that kernel costs more than it saves."""
+
+
+@functools.cache
+def fused_sum(device: torch.device) -> Callable[[Tensor, Tensor | None, list[Tensor], bool], None] | None:
+    """The kernel of Note [Adding at once], where Triton can run."""
+    if device.type != "cuda" or not can_compile():
+        return None
+    from horizon.stream.gpu_sum import add_up  # Triton comes only with CUDA builds of torch.
+
+    return add_up
 
 
 class Gradients:
     def __init__(self, template: "Template", store: Store, streams: Streams, transfers: Transfers) -> None:
         self._names, self._store, self._streams, self._transfers = template.names, store, streams, transfers
         self._sums: dict[str, Tensor] = {}
-        self._add_up = template.kernels.add_up
+        self._add_up = fused_sum(streams.device)
         self._may_wait: set[str] = set()
         self._waiting: dict[str, list[Tensor]] = defaultdict(list)
         self._partials: dict[Unit, Transfer] = {}
@@ -48,7 +62,7 @@ class Gradients:
     def add(self, parameter: Tensor, gradient: Tensor) -> None:
         name = self._names[parameter]
         if name in self._may_wait:
-            self._waiting[name].append(gradient.reshape(-1))
+            self._waiting[name].append(gradient)
         elif name in self._sums:
             self._sums[name].add_(gradient)
         else:
@@ -63,7 +77,10 @@ class Gradients:
 
     def let_wait(self, unit: Unit, calls: int) -> None:
         """For a block that drains after these calls. See Note [Adding at once]."""
-        if self._add_up and calls <= MAX_WAITING_BATCHES:
+        names = {entry.spec.name for entry in unit.trainable}
+        if calls == 1 and unit not in self._drained and names.isdisjoint(self._sums):
+            self._may_wait = names  # Each has one term, which needs no sum at all.
+        elif self._add_up and calls <= MAX_WAITING_BATCHES:
             self._may_wait = {e.spec.name for e in unit.trainable if e.spec.numel >= LEAST_WAITING_ELEMENTS}
 
     def prefetch(self, unit: Unit) -> None:
@@ -78,7 +95,7 @@ class Gradients:
         self._may_wait = set()
         summed = [e for e in unit.trainable if e.spec.name in self._sums or e.spec.name in self._waiting]
         sums = {e: (self._sums.pop(e.spec.name, None), self._waiting.pop(e.spec.name, [])) for e in summed}
-        earlier = [entry for entry in unit.trainable if entry.spec.name in self.touched]
+        earlier = {entry for entry in unit.trainable if entry.spec.name in self.touched}
         if not sums and not (final and earlier):
             return
         buffer = self._buffer_for(unit)
@@ -90,11 +107,16 @@ class Gradients:
             self.kept[unit] = torch.empty_like(buffer)
 
         def round_sums() -> None:
+            outs = dict(zip(touched, views(touched, buffer), strict=True))
+            copies = defaultdict(list)
             while sums:
                 entry, (total, waiting) = sums.popitem()
-                self._round(entry.view(buffer), total, waiting, accumulate=entry in earlier)
+                if (rounded := self._sum(outs[entry], total, waiting, accumulate=entry in earlier)) is not None:
+                    copies[entry.spec.dtype, rounded.dtype].append((outs[entry], rounded))
+            while copies:  # One launch for each pair of dtypes.
+                torch._foreach_copy_(*zip(*copies.popitem()[1], strict=True))
             if final:
-                norms.extend(torch.linalg.vector_norm(entry.view(buffer), dtype=torch.float32) for entry in touched)
+                norms.extend(torch._foreach_norm(list(outs.values()), dtype=torch.float32))
                 self._norms += norms
             if keep:
                 self.kept[unit].copy_(buffer)
@@ -102,12 +124,18 @@ class Gradients:
         self._streams.compute.submit(f"round {unit.name}", round_sums)
         self._send(unit, buffer, norms, reader)
 
-    def _round(self, out: Tensor, total: Tensor | None, waiting: list[Tensor], *, accumulate: bool) -> None:
-        if self._add_up and waiting:
-            flat = out.view(-1)
-            self._add_up(flat, *([] if total is None else [total.reshape(-1)]), *waiting, *[flat] * accumulate)
-        elif total is not None:
-            out.copy_(total.add_(out) if accumulate else total)
+    def _sum(self, out: Tensor, total: Tensor | None, waiting: list[Tensor], *, accumulate: bool) -> Tensor | None:
+        """What is to be copied to `out`, or None if the sum is there already."""
+        if total is None and len(waiting) == 1 and not accumulate:
+            return waiting[0]
+        if waiting and self._add_up:
+            flat_total = None if total is None else total.reshape(-1)
+            self._add_up(out.view(-1), flat_total, [term.reshape(-1) for term in waiting], accumulate)
+            return None
+        for term in waiting:
+            total = term.to(torch.float32, copy=True) if total is None else total.add_(term)
+        assert total is not None
+        return total.add_(out) if accumulate else total
 
     def _buffer_for(self, unit: Unit) -> Tensor:
         """It holds the earlier waves' gradient, if there is one."""

@@ -8,16 +8,14 @@ over the current buffer when backward asks for it.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
 from horizon.stream.stash import StashedInput, geometry, storage_address, view_over
-
-if TYPE_CHECKING:
-    from horizon.stream.gradients import Gradients
 
 
 class Graph:
@@ -27,19 +25,21 @@ class Graph:
         self._parameters = parameters
         self.stashed: StashedInput | None = None
 
-    def forward(self, run: Callable[[list[Tensor]], list[Tensor]], slot: Callable[[], Tensor]) -> list[Tensor]:
-        """Record `run`, and give its outputs detached."""
-        movable = {storage_address(slot()): slot}
-        if self.stashed:
-            movable[storage_address(self.stashed.buffer())] = self.stashed.buffer
-        with saved_tensors_hooks(functools.partial(_pack, movable), _unpack):
+    def forward(self, run: Callable[[list[Tensor]], list[Tensor]], slot: Callable[[], Tensor] | None) -> list[Tensor]:
+        """Record `run`, and give its outputs detached. `slot` finds the weights, if they will move before backward."""
+        buffers = filter(None, [slot, self.stashed and self.stashed.buffer])
+        movable = {storage_address(buffer()): buffer for buffer in buffers}
+        # The hooks are two calls of Python for every saved tensor, which a small model feels.
+        with saved_tensors_hooks(functools.partial(_pack, movable), _unpack) if movable else nullcontext():
             outputs = run(self.inputs)
         self._edges = [get_gradient_edge(output) if output.requires_grad else None for output in outputs]
         self.differentiable = [edge is not None for edge in self._edges]
         return [output.detach() for output in outputs]
 
-    def backward(self, output_gradients: Sequence[Tensor | None], gradients: "Gradients") -> list[Tensor | None]:
-        """Add the parameters' gradients to `gradients`, and give those of the inputs."""
+    def backward(
+        self, output_gradients: Sequence[Tensor | None], add: Callable[[Tensor, Tensor], None]
+    ) -> list[Tensor | None]:
+        """Hand each parameter and its gradient to `add`, and give the gradients of the inputs."""
         if [tensor._version for tensor in self.inputs] != self._versions:
             raise RuntimeError("the model changed a block's input in place, so the block cannot be recomputed")
         inputs, edges = self.inputs, self._edges
@@ -52,7 +52,7 @@ class Graph:
         found = torch.autograd.grad(roots, [*wanted, *self._parameters], root_gradients, allow_unused=True)
         for parameter, gradient in zip(self._parameters, found[len(wanted) :], strict=True):
             if gradient is not None:
-                gradients.add(parameter, gradient)
+                add(parameter, gradient)
         remaining = iter(found)
         return [next(remaining) if tensor.requires_grad else None for tensor in inputs]
 

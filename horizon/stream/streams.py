@@ -12,6 +12,16 @@ Mark = Future[Any]
 """A point in a stream's work. It resolves once that work is issued: to a CUDA event, or to None if it is also done."""
 
 
+class NonBlocking:
+    """A job that only queues work on the GPU, such as a copy of pinned memory, and so needs no thread of its own."""
+
+    def __init__(self, work: Callable[[], object]) -> None:
+        self.work = work
+
+    def __call__(self) -> object:
+        return self.work()
+
+
 class Stream:
     """Work done in order by one thread, on its own CUDA stream if there is a GPU.
 
@@ -22,11 +32,20 @@ class Stream:
     def __init__(self, name: str, device: torch.device, timeline: Timeline, synchronous: bool) -> None:
         self.name, self._timeline, self._synchronous = name, timeline, synchronous
         self._cuda = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._compute: Any = torch.cuda.default_stream(device) if self._cuda else None
         self._thread = ThreadPoolExecutor(1, f"horizon-{name}")
         self._failure: BaseException | None = None
+        self._last = finished()
 
     def submit(self, label: str, work: Callable[[], object], *after: Mark) -> Mark:
-        mark = self._thread.submit(self._run, label, work, after)
+        if self._cuda and isinstance(work, NonBlocking) and all(mark.done() for mark in (self._last, *after)):
+            # Waking the thread would cost more than the job, as the two then take turns at the GIL for every call.
+            try:
+                mark = finished(self._run(label, work, after))
+            finally:
+                torch.cuda.set_stream(self._compute)
+        else:
+            mark = self._last = self._thread.submit(self._run, label, work, after)
         if self._synchronous and (event := mark.result()):
             event.synchronize()
         return mark
@@ -38,8 +57,9 @@ class Stream:
             if self._cuda:
                 torch.cuda.set_stream(self._cuda)
             for mark in after:
-                _wait(mark)
-            with self._timeline.span(self.name, label):
+                if event := mark.result():
+                    event.wait(self._cuda)
+            with self._timeline.work(self.name, label):
                 work()
             return self._cuda.record_event() if self._cuda else None
         except BaseException as error:
@@ -57,19 +77,19 @@ class Stream:
 
 
 class ComputeStream:
-    """The stream that the model runs on: the calling thread's. Its other work goes through `submit`."""
+    """The stream that the model runs on: the device's default one. Its other work goes through `submit`."""
 
     def __init__(self, device: torch.device, timeline: Timeline, synchronous: bool) -> None:
         self._thread = Stream("compute", device, timeline, synchronous) if device.type == "cpu" else None
-        self._device, self._synchronous = device, synchronous
+        self._cuda: Any = torch.cuda.default_stream(device) if device.type == "cuda" else None
+        self._timeline, self._synchronous = timeline, synchronous
 
     def submit(self, label: str, work: Callable[[], object]) -> Mark:
         """The mark follows `work` and all that the model has run so far."""
         if self._thread:
             return self._thread.submit(label, work)
         work()
-        mark: Mark = Future()
-        mark.set_result(torch.cuda.current_stream(self._device).record_event())
+        mark = finished(self._cuda.record_event())
         if self._synchronous:
             mark.result().synchronize()
         return mark
@@ -77,9 +97,13 @@ class ComputeStream:
     def mark(self) -> Mark:
         return self.submit("mark", lambda: None)
 
-    def wait(self, mark: Mark) -> None:
+    def wait(self, cause: str, *marks: Mark) -> None:
         """Hold back whatever the model runs or is submitted from now on."""
-        _wait(mark)
+        for mark in marks:
+            if not mark.done() or (mark.result() and not mark.result().query()):
+                with self._timeline.waiting(cause):
+                    if event := mark.result():
+                        event.wait(self._cuda)
 
     def finish(self) -> None:
         """Return once all work so far is done, or raise what stopped it."""
@@ -90,16 +114,18 @@ class ComputeStream:
         if self._thread:
             self._thread.settle()
         else:
-            torch.cuda.current_stream(self._device).synchronize()
+            self._cuda.synchronize()
 
     def close(self) -> None:
         if self._thread:
             self._thread.close()
 
 
-def _wait(mark: Mark) -> None:
-    if event := mark.result():
-        torch.cuda.current_stream().wait_event(event)
+def finished(event: Any = None) -> Mark:
+    """A mark for work that has been issued already."""
+    mark: Mark = Future()
+    mark.set_result(event)
+    return mark
 
 
 class Streams:

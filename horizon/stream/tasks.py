@@ -59,10 +59,10 @@ class Task:
         self._template, self._train = template, train
         self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        device = template.device
-        self._generators = [torch.default_generator]
-        if device.type == "cuda":
-            self._generators.append(torch.cuda.default_generators[device.index])
+        # Without dropout nothing draws from them, and swapping them at every block takes time.
+        self._generators = [torch.default_generator] if train and template.random else []
+        if self._generators and template.device.type == "cuda":
+            self._generators.append(torch.cuda.default_generators[template.device.index])
         self._states = [torch.Generator(g.device).manual_seed(seed).get_state() for g in self._generators]
         self._thread = threads.submit(self._run)
 

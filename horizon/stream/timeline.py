@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -19,13 +19,21 @@ class Span(NamedTuple):
 class Timeline:
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
+        self.traces_work = False
+        """Only a trace needs more than the waits, and each span costs the launching thread two CUDA events."""
         self._unread: deque[tuple[str, str, Any, Any]] = deque()
         self._read: list[Span] = []
         self._origin: Any = None
         """On a GPU, the event from which the spans that have been read are timed."""
 
+    def work(self, lane: str, label: str) -> AbstractContextManager[None]:
+        return self._span(lane, label) if self.traces_work else nullcontext()
+
+    def waiting(self, cause: str) -> AbstractContextManager[None]:
+        return self._span("compute", f"wait for {cause}")
+
     @contextmanager
-    def span(self, lane: str, label: str) -> Iterator[None]:
+    def _span(self, lane: str, label: str) -> Iterator[None]:
         """Time what the block puts on the current stream."""
         start = self._now()
         yield

@@ -11,7 +11,6 @@ So does the unit's next drain, which would overwrite the gradient that the updat
 """
 
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +18,7 @@ import torch
 from torch import Tensor
 
 from horizon.stream.disk_stash import DiskRange
-from horizon.stream.streams import Mark, Streams
+from horizon.stream.streams import Mark, NonBlocking, Streams, finished
 
 
 @dataclass(eq=False)
@@ -51,9 +50,7 @@ class Transfers:
 
     def adopt(self, buffer: Tensor) -> Transfer:
         """A buffer that the compute stream has filled, and so need not wait for."""
-        done: Mark = Future()
-        done.set_result(None)
-        return Transfer(buffer, done)
+        return Transfer(buffer, finished())
 
     def expect(self, transfer: Transfer) -> Transfer:
         """Count a buffer that is being filled among the uploads."""
@@ -64,8 +61,7 @@ class Transfers:
         """An upload's buffer, safe to compute with."""
         if transfer in self._uploads:
             cause = "update" if transfer.update is not None and not transfer.update.done() else "upload"
-            with self._streams.timeline.span("compute", f"wait for {cause}"):
-                self._streams.compute.wait(transfer.done)
+            self._streams.compute.wait(cause, transfer.done)
             self._uploads.remove(transfer)
         return transfer.buffer
 
@@ -91,8 +87,7 @@ class Transfers:
         This is also what makes it safe to upload drained bytes again, which is never done sooner than two calls later.
         """
         for transfer in self._older_drains:
-            with self._streams.timeline.span("compute", "wait for drain"):
-                self._streams.compute.wait(transfer.done)
+            self._streams.compute.wait("drain", transfer.done)
             self._free(transfer)
         self._older_drains, self._drains = self._drains, []
 
@@ -112,4 +107,9 @@ def _copy(destination: Tensor | DiskRange, source: Tensor | DiskRange) -> Callab
         return lambda: source.stash.read(source.offset_bytes, operands.pop(0))
     if isinstance(destination, DiskRange):
         return lambda: destination.stash.write(destination.offset_bytes, operands.pop())
-    return lambda: operands.pop(0).copy_(operands.pop(), non_blocking=True)
+
+    def copy() -> None:
+        operands.pop(0).copy_(operands.pop(), non_blocking=True)
+
+    # A copy through pageable memory holds its thread until the device has caught up.
+    return NonBlocking(copy) if (source if destination.is_cuda else destination).is_pinned() else copy

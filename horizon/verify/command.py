@@ -6,7 +6,7 @@ from horizon.errors import HorizonError
 from horizon.model.repository import Repository
 from horizon.model.skeleton import is_vision_language
 from horizon.verify.compare import verify
-from horizon.verify.gate import may_pack
+from horizon.verify.gate import may_run_flat
 
 
 def verify_recipe(args: TrainingArguments) -> str:
@@ -17,11 +17,10 @@ def verify_recipe(args: TrainingArguments) -> str:
     images = hasattr(config, "vision_config")
     if is_vision_language(config) and args.datasets:
         images = data.prepare(args, files.read_processor(with_images=True), config).has_images
-    packed = False
-    report = verify(config, args, packed=packed, images=images)
-    if report.ok and (packed := may_pack(config, args, images=images)):
-        report = verify(config, args, packed=packed, images=images)
-    subject = f"'{config.model_type}', on {'packed' if packed else 'padded'} rows{' and images' if images else ''},"
+    report = verify(config, args, flat=False, images=images)
+    if flat := report.ok and may_run_flat(config, args, images=images):
+        report = verify(config, args, flat=True, images=images)
+    subject = f"'{config.model_type}', on {'flat' if flat else 'padded'} rows{' and images' if images else ''},"
     if not report.ok:
         raise HorizonError(f"{subject} does not match plain transformers: {report}.")
     return f"{subject} matches plain transformers: {report}."

@@ -53,13 +53,13 @@ class Report:
 
 
 def verify(
-    config: PreTrainedConfig, args: TrainingArguments, *, packed: bool, images: bool, frozen: Collection[str] = ()
+    config: PreTrainedConfig, args: TrainingArguments, *, flat: bool, images: bool, frozen: Collection[str] = ()
 ) -> Report:
     """Compare the loss and every gradient, in fp32 on the CPU. Raises UsageError if there is nothing to compare."""
     # Frozen tensors go by name, so every layer must still be there.
     reductions: list[Callable[[PreTrainedConfig], PreTrainedConfig]]
     reductions = [narrow if frozen else functools.partial(shrink, trust_remote_code=args.trust_remote_code)]
-    if not packed:
+    if not flat:
         # A small model that resists shrinking is checked as it is. Its windows could hide a leak from short rows.
         reductions.append(copy.deepcopy)
     failures = []
@@ -67,8 +67,8 @@ def verify(
         for reduce in reductions:
             try:
                 blueprint = _blueprint(reduce(config), args, frozen)
-                regrouped = not (blueprint.keeps_batches or traits.depends_on_split(config))
-                compare = functools.partial(_compare, blueprint, packed=packed, images=images, regrouped=regrouped)
+                regrouped = not traits.depends_on_split(config) and (flat or not traits.is_random(config))
+                compare = functools.partial(_compare, blueprint, flat=flat, images=images, regrouped=regrouped)
                 report = compare(seed=0)
                 # Rounding can tip a near tie between experts, or a ReLU's sign. A fault shows with other weights too.
                 return report if report.ok else min(report, compare(seed=1), key=_severity)
@@ -94,7 +94,7 @@ def _blueprint(config: PreTrainedConfig, args: TrainingArguments, frozen: Collec
     return blueprint
 
 
-def _compare(blueprint: Blueprint, seed: int, *, packed: bool, images: bool, regrouped: bool) -> Report:
+def _compare(blueprint: Blueprint, seed: int, *, flat: bool, images: bool, regrouped: bool) -> Report:
     torch.default_generator.manual_seed(seed)
     model = reference.plain_model(blueprint)
     pad_id = max(getattr(model.config.get_text_config(), "pad_token_id", None) or 0, 0)
@@ -107,18 +107,23 @@ def _compare(blueprint: Blueprint, seed: int, *, packed: bool, images: bool, reg
     ours, plain = [], []
     for index, batch in enumerate(batches):
         has_images = images and index == 0
-        if packed and not has_images:
-            ours.append(samples.packed_row(batch))
+        if flat and not has_images:
+            ours.append(samples.flat_row(batch))
         else:
             ours.append(batch if has_images or blueprint.needs_mask else samples.without_mask(batch))
-        # Where rows affect each other, as through a router loss, a packed row stands for the padded micro-batch.
-        parts = samples.each_alone(batch) if ours[-1].packed and regrouped else [batch]
+        # Where rows affect each other, as through a router loss, a flat row stands for the padded micro-batch.
+        parts = samples.each_alone(batch) if ours[-1].flat and regrouped else [batch]
         plain += [(part, batch_seed([seed], index)) for part in parts]
+    if traits.has_router_loss(blueprint.config) and not traits.rescales_by_length(blueprint.config) and flat:
+        # As in training, where two micro-batches share a flat batch and each has its own router loss.
+        batches.append(samples.padded(samples.text_rows((11, 6), blueprint.costs.vocabulary), pad_id))
+        plain.append((batches[-1], 0))
+        ours[-1] = samples.joined(ours[-1], samples.flat_row(batches[-1]))
     targets = sum(batch.targets for batch in batches)
     expected = reference.expected(model, plain, targets)
 
     reports = []
-    with closing(Runtime(blueprint, packed=packed)) as runtime:
+    with closing(Runtime(blueprint)) as runtime:
         tensors = model.state_dict()
         for name in blueprint.layout.entries:
             runtime.store.write(name, tensors[name])

@@ -1,12 +1,20 @@
 """What is checked before a run loads its weights."""
 
+import functools
+import json
 import logging
 from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
 
+import torch
+import transformers
+import xxhash
 from transformers import PreTrainedConfig
 
 from horizon.config import TrainingArguments
 from horizon.errors import UsageError
+from horizon.machine import cache_path
 from horizon.verify.compare import verify
 
 logger = logging.getLogger(__name__)
@@ -23,48 +31,72 @@ TESTED_MODEL_TYPES = frozenset(
 
 def check_before_training(
     config: PreTrainedConfig, args: TrainingArguments, *, images: bool, frozen: Collection[str] = ()
-) -> bool:
-    """Refuse a model that would not train as it does in plain transformers, and say whether batches may be packed."""
+) -> None:
+    """Refuse a model that would not train as it does in plain transformers."""
     name = config.model_type
-    if not _is_tested(config, args):
+    if not is_tested(config, args):
         logger.info("Horizon's tests do not cover this '%s' model, so it is checked against plain transformers.", name)
-        report = verify(config, args, packed=False, images=images, frozen=frozen)
+        report = verify(config, args, flat=False, images=images, frozen=frozen)
         if not report.ok:
             raise UsageError(
                 f"Horizon cannot train '{name}' exactly: {report}. Choose a model type from docs/models.md."
             )
         logger.info("It matches: %s.", report)
-    return may_pack(config, args, images=images)
 
 
-def may_pack(config: PreTrainedConfig, args: TrainingArguments, *, images: bool) -> bool:
-    if not args.packing:
-        return False
+def may_run_flat(config: PreTrainedConfig, args: TrainingArguments, *, images: bool) -> bool:
+    """Whether the model keeps the documents of a flat batch apart. If not, this says so."""
     try:
-        if verify(config, args, packed=True, images=images).ok:
+        if _keeps_documents_apart(config, args, images=images):
             return True
-        reason = "would not keep packed documents apart"
+        reason = "would not keep the documents of a flat batch apart"
     except UsageError:
-        reason = "cannot take packed rows"
-    logger.warning("'%s' %s, so rows are padded instead.", config.model_type, reason)
+        reason = "cannot take flat batches"
+    level = logging.WARNING if args.packing else logging.INFO
+    logger.log(level, "'%s' %s, so rows are padded instead.", config.model_type, reason)
     return False
+
+
+def _keeps_documents_apart(config: PreTrainedConfig, args: TrainingArguments, *, images: bool) -> bool:
+    """The answer is remembered for this config and this code. A model's own code could change unseen."""
+    settings = config.to_json_string(use_diff=False)
+    path = cache_path("flat", settings, images, transformers.__version__, torch.__version__, _package_digest())
+    remembers = not _has_own_code(config, args)
+    with suppress(OSError, ValueError):
+        if remembers:
+            return json.loads(path.read_bytes()) is True
+    logger.info("Checking, once, that '%s' keeps the documents of a flat batch apart.", config.model_type)
+    apart = verify(config, args, flat=True, images=images).ok
+    with suppress(OSError):  # Without a cache, the next run checks again.
+        if remembers:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(apart))
+    return apart
+
+
+@functools.cache
+def _package_digest() -> str:
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return xxhash.xxh3_64_hexdigest(b"".join(file.read_bytes() for file in files))
 
 
 def check_packing_collator(config: PreTrainedConfig, args: TrainingArguments) -> None:
     """Rows that the user's collator has joined cannot be padded instead."""
-    if not verify(config, args, packed=True, images=False).ok:
+    if not _keeps_documents_apart(config, args, images=False):
         raise UsageError(
             f"data_collator packs rows, and '{config.model_type}' would not keep them apart: use a collator that pads"
         )
 
 
-def _is_tested(config: PreTrainedConfig, args: TrainingArguments) -> bool:
+def _has_own_code(config: PreTrainedConfig, args: TrainingArguments) -> bool:
+    foreign = not type(config).__module__.startswith("transformers.")
+    return foreign or bool(args.trust_remote_code and getattr(config, "auto_map", None))
+
+
+def is_tested(config: PreTrainedConfig, args: TrainingArguments) -> bool:
     text = config.get_text_config()
-    remote = not type(config).__module__.startswith("transformers.") or (
-        args.trust_remote_code and getattr(config, "auto_map", None)
-    )
     # A type such as llava takes any language model. The others have one of their own, named after them.
     known_text = text.model_type in TESTED_MODEL_TYPES or text.model_type == f"{config.model_type}_text"
     both_ways = getattr(text, "use_bidirectional_attention", None) in (True, "all")
     causal = getattr(text, "is_causal", True) and not both_ways
-    return config.model_type in TESTED_MODEL_TYPES and known_text and causal and not remote
+    return config.model_type in TESTED_MODEL_TYPES and known_text and causal and not _has_own_code(config, args)

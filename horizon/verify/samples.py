@@ -31,11 +31,18 @@ def without_mask(batch: Batch) -> Batch:
     return Batch({"input_ids": batch.inputs["input_ids"]}, batch.labels, batch.lengths)
 
 
-def packed_row(batch: Batch) -> Batch:
+def flat_row(batch: Batch) -> Batch:
     real = batch.inputs["attention_mask"].bool()
     positions = real.cumsum(1) - 1
     inputs = {"input_ids": batch.inputs["input_ids"][real][None], "position_ids": positions[real][None]}
-    return Batch(inputs, batch.labels[real][None], batch.lengths, packed=True)
+    return Batch(inputs, batch.labels[real][None], batch.lengths, flat=True)
+
+
+def joined(*batches: Batch) -> Batch:
+    """Flat micro-batches as one."""
+    inputs = {key: torch.cat([batch.inputs[key] for batch in batches], 1) for key in batches[0].inputs}
+    labels, lengths = torch.cat([b.labels for b in batches], 1), [length for b in batches for length in b.lengths]
+    return Batch(inputs, labels, lengths, flat=True, router_groups=[batch.tokens for batch in batches])
 
 
 def each_alone(batch: Batch) -> list[Batch]:

@@ -11,6 +11,7 @@ import transformers
 from PIL import Image
 
 from horizon.data import prepare
+from horizon.data.batching import Batching
 from horizon.errors import HorizonError, UsageError
 from tests.data.samples import arguments, assistant, stock, talk, tokenizer, tokens, trained, user, write_jsonl
 from tests.helpers import TINY_CONFIGS, tiny_config, tiny_model
@@ -76,8 +77,8 @@ def chat(*images):
     ]
 
 
-def one_batch(data, **options):
-    (batch,) = data.collate([list(data.train)], max_tokens=999, regroup=False, packed=True, keep_mask=False, **options)
+def one_batch(data):
+    (batch,) = Batching(data, "keep", flat=True).batches([list(data.train)], 999)
     return batch
 
 
@@ -102,7 +103,7 @@ def test_a_mixed_batch_equals_the_processors_rows_run_alone(model_type, monkeypa
             * (row.labels != -100).sum()
         )
     batch = one_batch(data)
-    assert data.has_images and not batch.packed and set(batch.inputs) == set(inputs)
+    assert data.has_images and not batch.flat and set(batch.inputs) == set(inputs)
     together = model(**batch.inputs, labels=batch.labels, use_cache=False).loss * batch.targets
     assert together.item() == pytest.approx(alone.item(), rel=1e-6)
 
@@ -142,8 +143,8 @@ def test_an_image_is_never_cut_or_a_target_or_packed(gemma, caplog):
     rows = [{"messages": chat(1, 2), "images": [picture(), picture(1)]}, talk(), talk()]
     whole = prepare(arguments(assistant_only_loss=False), *gemma, rows)
     assert gemma[1].image_token_id not in whole.train[0].labels
-    found = whole.collate([list(whole.train)], max_tokens=999, regroup=True, packed=True, keep_mask=False)
-    assert [(batch.packed, "pixel_values" in batch.inputs) for batch in found] == [(True, False), (False, True)]
+    found = Batching(whole, flat=True).batches([[row] for row in whole.train], 999)
+    assert [(batch.flat, "pixel_values" in batch.inputs) for batch in found] == [(True, False), (False, True)]
     last = np.flatnonzero(whole.train[0].input_ids == gemma[1].image_token_id)[-1]
     assert len(prepare(arguments(max_length=int(last)), *gemma, rows).train) == 2
     assert "1 with an image past max_length" in caplog.text

@@ -71,7 +71,7 @@ def test_a_conversational_completion_alone_is_trained():
 def test_a_real_eos_is_a_target_and_equal_padding_is_not():
     tok = tokenizer("{{ bos_token }}" + CHATML, adds_bos=True, eos="<|im_end|>", pad_token="<|im_end|>")
     data = prepare(arguments(), tok, None, [talk(1), talk(1000)])
-    (batch,) = data.collate([list(data.train)], max_tokens=999, regroup=False, packed=False, keep_mask=False)
+    batch = data.collate(list(data.train))
     ids, length = batch.inputs["input_ids"], batch.lengths[0]
     assert ids[0, length:].tolist() == [tok.eos_token_id] * 6 and (batch.labels[0, length:] == -100).all()
     assert (batch.labels == tok.eos_token_id).sum(1).tolist() == [1, 1]

@@ -7,7 +7,7 @@ import random
 import tempfile
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import closing
 
 import pytest
@@ -78,6 +78,7 @@ def arguments(case, output_dir, size=None, **changes):
         "use_cpu": True,
         "bf16": False,
         "torch_compile": False,
+        "full_determinism": bool(case.dropout),
         "learning_rate": 1e-3,
         "weight_decay": 0.1,
         "max_grad_norm": 0.5,
@@ -131,8 +132,8 @@ def instrument(patch, case):
 
     def partly_cached(self, plan, batches, **options):
         planned = schedule(self, plan, batches, **options)
-        if "least_waves" not in options:  # Once a step.
-            counts["most waves"] = max(counts["most waves"], len(planned.waves))
+        if "least_waves" in options:  # Once a step, with several ranks.
+            counts["most waves"] = max(counts["most waves"], sum(bool(wave.batches) for wave in planned.waves))
             counts["steps without rows"] += not batches
             counts["steps with images"] += any("pixel_values" in batch.inputs for batch in batches)
         return dataclasses.replace(planned, cached_units=frozenset(sorted(planned.cached_units)[-1:]))
@@ -178,15 +179,19 @@ def reference(case):
     return _references[case.alone()]
 
 
-def assert_close(result, expected, tolerance=1e-5):
+def assert_close(result, expected, tolerance=1e-5, pooled=lambda name: False):
+    """The `pooled` tensors are compared as one."""
     for key in ("loss", "grad_norm", "eval_loss", "num_input_tokens_seen"):
         assert result.logged(key) == pytest.approx(expected.logged(key), rel=tolerance), key
     assert result.steps == expected.steps
+    changes = defaultdict(list)
     for name, master in expected.masters.items():
         # A key bias has a gradient of zero, whose rounding noise Adam amplifies.
         if not name.endswith("k_proj.bias"):
-            start = expected.start.get(name, 0)
-            assert relative_error(result.masters[name] - start, master - start) < 100 * tolerance, name
+            pair = torch.stack([result.masters[name], master]) - expected.start.get(name, 0)
+            changes["pooled" if pooled(name) else name].append(pair.flatten(1))
+    for name, pairs in changes.items():
+        assert relative_error(*torch.cat(pairs, 1)) < 100 * tolerance, name
 
 
 def assert_identical(result, expected):

@@ -81,7 +81,8 @@ def test_other_modes_equal_one_rank(results, mode):
 def test_compact_state_rounds_alike_on_every_host(results):
     first, *_, last = (rank[ON_TWO_HOSTS] for rank in results(4, 2))
     assert_identical(last, first)
-    assert_close(first, reference(ON_TWO_HOSTS), 3e-3)
+    # Only a few of a norm's weights move by a whole bf16 step, so one that rounds the other way is a large share.
+    assert_close(first, reference(ON_TWO_HOSTS), 3e-3, pooled=lambda name: "norm" in name)
 
 
 @pytest.mark.parametrize("size", [2, 4])

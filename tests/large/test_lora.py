@@ -64,8 +64,8 @@ def test_adapted_blocks_are_still_compiled_whole_and_cost_less():
     assert all(block.dense for block in lora.costs.blocks)
     assert 0.66 < lora.costs.flops_per_token(0) / full.costs.flops_per_token(0) < 0.75
     assert lora.costs.blocks[0].kept < 1.05 * full.costs.blocks[0].kept
-    assert not lora.keeps_batches
-    assert blueprint_of("qwen3", **LORA).keeps_batches
+    assert not lora.random
+    assert blueprint_of("qwen3", **LORA).random
 
 
 def test_resuming_is_exact_and_checkpoints_leave_out_the_base(model_folder, tmp_path):

@@ -33,7 +33,7 @@ PADDED_ONLY = [
     "qwen3_next",
     "zamba2",
 ]
-"""The types whose packed rows do not equal the same rows alone."""
+"""The types whose flat rows do not equal the same rows alone."""
 IMAGE_TOKEN = 250
 
 
@@ -60,11 +60,11 @@ def padded(rows):
     return Batch({"input_ids": ids, "attention_mask": (ids != 0).long()}, labels, [len(row) for row in rows])
 
 
-def packed(rows):
+def flat(rows):
     positions = torch.cat([torch.arange(len(row)) for row in rows])[None]
     ids = torch.cat(rows)[None]
     labels = ids.masked_fill(positions < 2, -100)
-    return Batch({"input_ids": ids, "position_ids": positions}, labels, [len(row) for row in rows], packed=True)
+    return Batch({"input_ids": ids, "position_ids": positions}, labels, [len(row) for row in rows], flat=True)
 
 
 def pictured(config, rows):
@@ -99,8 +99,8 @@ def plain_step(model, batches):
     return total, {name: p.grad.float().cpu() for name, p in model.named_parameters() if p.grad is not None}
 
 
-def runtime_of(config, model, packing=False, **settings):
-    runtime = Runtime(Blueprint(config, TrainingArguments(**{"use_cpu": True} | settings)), packed=packing)
+def runtime_of(config, model, **settings):
+    runtime = Runtime(Blueprint(config, TrainingArguments(**{"use_cpu": True} | settings)))
     tensors = model.state_dict()
     for name in runtime.blueprint.layout.entries:
         runtime.store.write(name, tensors[name].cpu())
@@ -108,7 +108,7 @@ def runtime_of(config, model, packing=False, **settings):
 
 
 def engine_step(config, model, batches, policies=("host", "recompute", "attention", "keep"), **settings):
-    with runtime_of(config, model, any(batch.packed for batch in batches), **settings) as runtime:
+    with runtime_of(config, model, **settings) as runtime:
         blocks = [block.name for block in runtime.blueprint.costs.blocks]
         batches = [as_trained(batch, runtime.blueprint) for batch in batches]
         schedule = Schedule([Wave(batches, dict(zip(blocks, itertools.cycle(policies))))])
@@ -117,7 +117,7 @@ def engine_step(config, model, batches, policies=("host", "recompute", "attentio
 
 
 def as_trained(batch, blueprint):
-    if batch.packed or blueprint.needs_mask or "pixel_values" in batch.inputs:
+    if batch.flat or blueprint.needs_mask or "pixel_values" in batch.inputs:
         return batch
     return Batch({"input_ids": batch.inputs["input_ids"]}, batch.labels, batch.lengths)
 
@@ -143,12 +143,14 @@ def wide_config(model_type, **changes):
     return tiny_config(model_type, **sizes)
 
 
-def assert_as_good_as_plain_bf16(config, device, batches, plain_batches):
+def assert_as_good_as_plain_bf16(config, device, batches, plain_batches, **settings):
     """Errors are measured from fp32. Fused kernels round elsewhere than plain ones, but not much more."""
     exact_model, bf16_model = plain_model(config, noise=0.04), plain_model(config, torch.bfloat16)
     bf16_model.load_state_dict(exact_model.state_dict())
     policies = ["recompute", "products"] if device == "cuda" else ["recompute"]
-    loss, gradients = engine_step(config, exact_model, batches, policies, bf16=True, use_cpu=device == "cpu")
+    loss, gradients = engine_step(
+        config, exact_model, batches, policies, bf16=True, use_cpu=device == "cpu", **settings
+    )
     exact_loss, exact = plain_step(exact_model.to(device), plain_batches)
     plain_loss, plain = plain_step(bf16_model.to(device), plain_batches)
     assert abs(loss - exact_loss) <= max(3 * abs(plain_loss - exact_loss), 2e-3 * exact_loss)

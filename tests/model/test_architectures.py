@@ -69,7 +69,7 @@ def test_an_expert_that_receives_no_token():
 def test_random_draws_are_replayed_by_recomputation(model_type, changes):
     config, batches = tiny_config(model_type, **changes), [padded(FIRST), padded(SECOND)]
     model = plain_model(config)
-    assert traits.is_random(config) and traits.depends_on_split(config)
+    assert traits.is_random(config)
     assert_same_step(engine_step(config, model, batches), plain_step(model, batches))
 
 

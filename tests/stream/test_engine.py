@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from horizon import UsageError
-from horizon.model.kernels import Kernels, add_up
 from horizon.model.template import Template
 from horizon.stream import gradients as summing
 from horizon.stream.engine import batch_seed
@@ -52,14 +51,20 @@ def test_several_waves(device, model_type, hold_gradients):
         assert_matches(runtime, result, model, plain_backward(model, waves))
 
 
+def add_up(out, total, terms, accumulate):
+    """What the GPU's kernel does."""
+    first, *others = [*([] if total is None else [total]), *terms, *[out] * accumulate]
+    out.copy_(sum(others, first.float()))
+
+
 @pytest.mark.parametrize("hold_gradients", [False, True])
 def test_adding_at_once_gives_the_same_bits(monkeypatch, device, hold_gradients):
     waves, found, calls = [BATCHES[:1], BATCHES], [], []
     monkeypatch.setattr(summing, "LEAST_WAITING_ELEMENTS", 100)
     with runtime_of(tiny_model("qwen3"), device, bf16=True, full_determinism=True) as runtime:
-        kernel = Kernels(runtime.template.device, fused=True, random=False).add_up if device == "cuda" else add_up
+        kernel = summing.fused_sum(runtime.template.device) if device == "cuda" else add_up
         for fused in (None, lambda *terms: calls.append(kernel(*terms))):
-            runtime.template.kernels.add_up = fused
+            monkeypatch.setattr(summing, "fused_sum", lambda device, fused=fused: fused)
             runtime.run(schedule_of(runtime, waves, hold_gradients=hold_gradients), weight_of(waves), train=True)
             found.append([runtime.store.gradient(name).clone() for name in runtime.store.steps])
     assert calls and all(map(torch.equal, *found))

@@ -124,9 +124,9 @@ def test_weights_worked_out_ahead_do_not_outlive_a_change_to_the_store(device):
 WAITS = {
     "upload after compute": ("after = [self._streams.compute.mark()]", "after = []", "compute"),
     "upload after update": ("after.append(update)", "pass", "update"),
-    "compute after upload": ("wait(transfer.done)\n            self._up", "wait\n            self._up", "upload"),
+    "compute after upload": ("wait(cause, transfer.done)", "wait", "upload"),
     "drain after compute": ("before = [self._streams.compute.mark()]", "before = []", "compute"),
-    "compute after drain": ("wait(transfer.done)\n            self._fr", "wait\n            self._fr", "drain"),
+    "compute after drain": ('wait("drain", transfer.done)', "wait", "drain"),
 }
 
 

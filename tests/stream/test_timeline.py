@@ -10,7 +10,7 @@ CLOCK_ERROR_SECONDS = 0.05
 
 def test_each_step_has_its_own_spans_in_order_on_the_hosts_clock_and_none_of_a_failed_one(device):
     waves = [[batch_of(random_rows(2))]]
-    with runtime_of(tiny_model("qwen3"), device) as runtime:
+    with runtime_of(tiny_model("qwen3"), device, trace_path="unwritten.json") as runtime:
         names = [site.name for site in runtime.template.sites]
         schedule = schedule_of(runtime, waves, ["recompute"])
         for _ in range(2):

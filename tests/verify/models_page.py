@@ -35,7 +35,7 @@ def page():
     rows = [
         f"| `{name}` | {traits_of(name)} | {'no' if name in PADDED_ONLY else 'yes'} |" for name in sorted(SUPPORTED)
     ]
-    table = "\n".join(["| Model type | Tested with | Packs |", "|---|---|---|", *rows])
+    table = "\n".join(["| Model type | Tested with | Runs flat |", "|---|---|---|", *rows])
     return re.sub(r"^\| Model type .*?\n\n", table + "\n\n", PAGE.read_text(), count=1, flags=re.DOTALL | re.MULTILINE)
 
 

@@ -32,7 +32,7 @@ def test_a_full_size_model_becomes_tiny_and_keeps_every_kind_of_tensor(model_typ
 
 
 def test_a_model_of_120_billion_parameters_is_checked():
-    assert verify(AutoConfig.for_model("gpt_oss"), TrainingArguments(), packed=True, images=False).ok
+    assert verify(AutoConfig.for_model("gpt_oss"), TrainingArguments(), flat=True, images=False).ok
 
 
 def test_windows_caps_and_grouped_heads_still_have_an_effect():
@@ -63,4 +63,4 @@ def test_a_rope_that_rescales_keeps_its_type():
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 48, "long_factor": [4.0] * 48}
     config = AutoConfig.for_model("phi3", rope_parameters=rope, max_position_embeddings=131072)
     assert shrink(config).rope_parameters["rope_type"] == "longrope"
-    assert verify(config, TrainingArguments(), packed=True, images=False).ok
+    assert verify(config, TrainingArguments(), flat=True, images=False).ok
