@@ -20,7 +20,7 @@ from horizon.errors import HorizonError
 from horizon.model.conversion import Route
 from horizon.model.repository import INDEX, WEIGHTS
 from horizon.store import Layout, Store
-from horizon.store.files import SLICE_ELEMENTS, Export, TensorFile, TensorGroup, shard, sync, trim_heap, write_files
+from horizon.store.files import Export, TensorFile, TensorGroup, flat_slices, shard, sync, trim_heap, write_files
 
 SHARD_BYTES = 2 << 30
 OVERRIDING_FILES = ("special_tokens_map.json", "added_tokens.json", "chat_template.json", "chat_template.jinja")
@@ -89,8 +89,8 @@ class ExportData:
         spec = self._store.layout.entries[self._names[name]].spec
         if name in self._merged:
             return self._merged[name](dtype)
-        if self._source_state and not spec.trainable and spec.dtype != dtype:
-            return (part.to("cpu", dtype) for part in self._source_state[name].reshape(-1).split(SLICE_ELEMENTS))
+        if spec.name in self._source_state and not spec.trainable and spec.dtype != dtype:
+            return (part.to("cpu", dtype) for part in flat_slices(self._source_state[spec.name]))
         return self._store.read(spec.name, dtype)
 
     def _whole(self, name: str, dtype: torch.dtype) -> torch.Tensor:

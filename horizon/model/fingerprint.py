@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from horizon.model.conversion import Route
 from horizon.model.repository import Repository
-from horizon.store.files import FileTensor
+from horizon.store.files import FileTensor, bytes_of, flat_slices
 
 _SAMPLED_TENSORS = 512
 _SAMPLED_ELEMENTS = 64
@@ -35,6 +35,15 @@ def fingerprint_of_model(config: PreTrainedConfig, routes: Sequence[Route], mode
     """A config without a model has no values to sample: its weights are the run's own."""
     tensors = _by_name(tensor for route in routes for tensor in route.tensors)
     return _digest(config, tensors, {} if model is None else dict(_model_samples(model, routes, _sampled(tensors))))
+
+
+def checksum_of_model(model: PreTrainedModel) -> str:
+    """A hash of every weight, where a fingerprint only samples them. It is never stored."""
+    checksum = xxhash.xxh3_64()
+    for tensor in model.state_dict().values():
+        for part in flat_slices(tensor):
+            checksum.update(bytes_of(part.cpu().contiguous()))
+    return checksum.hexdigest()
 
 
 def _by_name(tensors: Iterable[FileTensor]) -> list[FileTensor]:

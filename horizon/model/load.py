@@ -13,7 +13,15 @@ from horizon.errors import UsageError
 from horizon.machine import usable_cores
 from horizon.model.conversion import Route, store_names
 from horizon.store import Store
-from horizon.store.files import SLICE_ELEMENTS, FileTensor, TensorFile, in_parallel, slice_buffer, trim_heap
+from horizon.store.files import (
+    SLICE_ELEMENTS,
+    FileTensor,
+    TensorFile,
+    flat_slices,
+    in_parallel,
+    slice_buffer,
+    trim_heap,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +59,7 @@ def load_files(
 
     def slices(name: str, route: Route) -> Iterator[torch.Tensor]:
         if route.conversion is not None:
-            return _slices(convert(route)[name])
+            return flat_slices(convert(route)[name])
         return (part for tensor in route.tensors for part in files[tensor.name].slices(tensor.name))
 
     by_name: dict[str, tuple[str, Route]] = {}
@@ -79,7 +87,7 @@ def load_model(store: Store, skeleton: PreTrainedModel, model: PreTrainedModel) 
     state, names = model.state_dict(), store_names(skeleton)
     for name, first in names.items():
         if state[name].data_ptr() != state[first].data_ptr():
-            _check_tie(first, _slices(state[first]), name, _slices(state[name]))
+            _check_tie(first, flat_slices(state[first]), name, flat_slices(state[name]))
     write_tensors(store, {name: state[name] for name in names.values()})
 
 
@@ -92,7 +100,7 @@ def write_tensors(store: Store, tensors: Mapping[str, torch.Tensor]) -> None:
         (name, part, index * SLICE_ELEMENTS)
         for name, tensor in tensors.items()
         if tensor.is_cpu
-        for index, part in enumerate(_slices(tensor))
+        for index, part in enumerate(flat_slices(tensor))
     )
     _in_threads(store, _SliceWriter.write, list(tasks))
 
@@ -102,10 +110,6 @@ def _in_threads(store: Store, method: Callable[..., None], tasks: Sequence[tuple
     in_parallel(lambda task: method(writer, *task), tasks, min(_THREADS, usable_cores()))
     if len(tasks) > 1:
         trim_heap()
-
-
-def _slices(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    return iter(tensor.detach().reshape(-1).split(SLICE_ELEMENTS))
 
 
 def _check_tie(name: str, parts: Iterator[torch.Tensor], other: str, other_parts: Iterator[torch.Tensor]) -> None:

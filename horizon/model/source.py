@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import weakref
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
@@ -18,13 +19,13 @@ from horizon.model.adapters import Adapters
 from horizon.model.checks import check_config, check_model, check_routes
 from horizon.model.conversion import Route, find_routes, store_names, usual_file_tensors
 from horizon.model.export import OVERRIDING_FILES, ExportData, export, export_adapter, verbatim_name
-from horizon.model.fingerprint import fingerprint_of_files, fingerprint_of_model
+from horizon.model.fingerprint import checksum_of_model, fingerprint_of_files, fingerprint_of_model
 from horizon.model.initialize import initialize
 from horizon.model.load import load_files, load_model
 from horizon.model.repository import Repository, first_paragraph
 from horizon.model.skeleton import build_skeleton, is_vision_language
 from horizon.store import Layout, Store
-from horizon.store.files import DamagedFileError, Export
+from horizon.store.files import DamagedFileError, Export, flat_slices
 
 
 class _Form(NamedTuple):
@@ -32,6 +33,38 @@ class _Form(NamedTuple):
 
     skeleton: PreTrainedModel
     routes: list[Route]
+
+
+class _GivenModel:
+    """A `PreTrainedModel` that the user passed in, and what exports still need of it after `release`."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.dtype = model.dtype
+        self.generation_config = copy.deepcopy(getattr(model, "generation_config", None))
+        self.tensors: dict[str, torch.Tensor] = model.state_dict()
+        """After `release`, only copies of the frozen tensors that the store holds rounded."""
+        self._owned, self._weak = model, weakref.ref(model)
+        self._checksum = ""
+
+    def get(self) -> PreTrainedModel:
+        """The model as it was passed in. After `release`, only while its user keeps it alive and unchanged."""
+        model = self._weak()
+        if self._owned is None and (model is None or checksum_of_model(model) != self._checksum):
+            raise UsageError(
+                f"starting again needs the model that was passed in, which has been "
+                f"{'freed' if model is None else 'changed'} since: make a new Trainer"
+            )
+        return model
+
+    def release(self, layout: Layout) -> None:
+        if self._owned is None:
+            return
+        self.tensors = {
+            name: tensor.to("cpu", copy=True)
+            for name, tensor in self.tensors.items()
+            if (entry := layout.entries.get(name)) and not entry.spec.trainable and _rounds(tensor, entry.spec.dtype)
+        }
+        self._checksum, self._owned = checksum_of_model(self._owned), None
 
 
 class Source:
@@ -46,7 +79,7 @@ class Source:
         self._args = args
         self._given_processor = processing_class
         self._processor_as_loaded: object = None
-        self._model: PreTrainedModel | None = None
+        self._model: _GivenModel | None = None
         self._files: Repository | None = None
         self._forms: dict[torch.dtype, _Form] = {}
         self.frozen: frozenset[str] = frozenset()
@@ -57,7 +90,7 @@ class Source:
         elif isinstance(model, PreTrainedConfig):
             self.config = copy.deepcopy(model)
         elif isinstance(model, PreTrainedModel):
-            self._model, self.config = model, copy.deepcopy(model.config)
+            self._model, self.config = _GivenModel(model), copy.deepcopy(model.config)
             parameters = model.named_parameters(remove_duplicate=False)
             self.frozen = frozenset(name for name, parameter in parameters if not parameter.requires_grad)
         else:
@@ -67,7 +100,7 @@ class Source:
         check_config(self.config)
         if self._files is not None:
             self._files.check_weights()
-        elif self._model is not None and any(parameter.is_meta for parameter in self._model.parameters()):
+        elif isinstance(model, PreTrainedModel) and any(parameter.is_meta for parameter in model.parameters()):
             raise UsageError("the model has parameters on the meta device: pass its folder, its Hub id or its config")
 
     @property
@@ -95,9 +128,23 @@ class Source:
             except (DamagedFileError, OSError) as error:
                 raise HorizonError(f"could not read the weights of {self._files.name!r}: {error}") from error
         elif self._model is not None:
-            load_model(store, skeleton, self._model)
+            load_model(store, skeleton, self._model.get())
         else:
             initialize(store, lambda: self._build(torch.float32), self._args.seed, torch.device(device))
+
+    def release_model(self, layout: Layout) -> None:
+        """Stop keeping a given `PreTrainedModel` alive. Call it once the store is filled; other sources ignore it.
+
+        Exports and the fingerprint then no longer depend on the model. A further `load` does: see `check_loadable`.
+        """
+        if self._model is not None:
+            _ = self.fingerprint  # Caches it, and the routes with it, while the model can still be read.
+            self._model.release(layout)
+
+    def check_loadable(self) -> None:
+        """Raise `UsageError` if a released model has been freed or changed. Call it before discarding a store."""
+        if self._model is not None:
+            self._model.get()
 
     def export(
         self,
@@ -109,7 +156,7 @@ class Source:
         """Write the store's weights, with any `merged` adapters, as a Hugging Face model in the source's form."""
         skeleton, routes = self._form(store.layout)
         files = {} if self._files is None else self._files.weights
-        state = {} if self._model is None else self._model.state_dict()
+        state = {} if self._model is None else self._model.tensors
         weights = ExportData(store, store_names(skeleton), files, state, merged.merged(store) if merged else {})
 
         def write_companions(staging: Path) -> None:
@@ -151,7 +198,7 @@ class Source:
         """What tells a checkpoint that this is the model it was made from."""
         if self._files is not None:
             return fingerprint_of_files(self.config, self._files)
-        return fingerprint_of_model(self.config, self._form_in(torch.float32).routes, self._model)
+        return fingerprint_of_model(self.config, self._form_in(torch.float32).routes, self._model and self._model.get())
 
     @property
     def _has_weights(self) -> bool:
@@ -170,9 +217,9 @@ class Source:
         if dtype not in self._forms:
             with torch.random.fork_rng(devices=[]):
                 skeleton = self._build(dtype)
-            if self._model is not None:
-                check_model(skeleton, self._model)
-            tensors = self._files.tensors() if self._files is not None else usual_file_tensors(skeleton, self._model)
+            if (model := self._model and self._model.get()) is not None:
+                check_model(skeleton, model)
+            tensors = self._files.tensors() if self._files is not None else usual_file_tensors(skeleton, model)
             routes = find_routes(skeleton, tensors)
             check_routes(skeleton, routes)
             self._forms[dtype] = _Form(skeleton, routes)
@@ -213,6 +260,11 @@ class Source:
         added = [token for token in dict.fromkeys(map(int, stop_token_ids)) if token not in known]
         if added:
             path.write_text(json.dumps(content | {"eos_token_id": known + added}, indent=2) + "\n")
+
+
+def _rounds(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
+    """Whether `dtype` loses any of the values. bf16 loses none of an fp32 model that was loaded from bf16 files."""
+    return dtype != tensor.dtype and not all(part.to(dtype).to(part.dtype).equal(part) for part in flat_slices(tensor))
 
 
 def _settings_of(processor: Any) -> object:

@@ -132,7 +132,7 @@ class TensorFile:
     def read_into(self, name: str, out: torch.Tensor, start: int = 0, checksum: xxhash.xxh3_64 | None = None) -> None:
         """Fill the contiguous `out` with the tensor's bytes from flat element `start` on."""
         offset = self._offsets[name] + start * self.tensors[name].dtype.itemsize
-        remaining = _bytes_of(out)
+        remaining = bytes_of(out)
         while remaining:
             count = os.preadv(self._descriptor, [remaining[:_PIECE_BYTES]], offset)
             if not count:
@@ -180,7 +180,7 @@ def write_file(path: Path, groups: Sequence[TensorGroup]) -> str:
         for group in groups:
             expected_bytes = writer.written_bytes + group.size_bytes
             for part in group.data():
-                writer.write(_bytes_of(part.contiguous()))
+                writer.write(bytes_of(part.contiguous()))
             if writer.written_bytes != expected_bytes:
                 raise RuntimeError(f"the data of {group.tensors[0].name} does not match its shape and dtype")
         writer.sync()
@@ -271,5 +271,9 @@ def trim_heap() -> None:
         _malloc_trim(0)
 
 
-def _bytes_of(tensor: torch.Tensor) -> memoryview:
+def flat_slices(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    return iter(tensor.detach().reshape(-1).split(SLICE_ELEMENTS))
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
     return tensor.view(-1).view(torch.uint8).numpy().data if tensor.numel() else memoryview(b"")

@@ -1,6 +1,8 @@
 import copy
 import errno
+import gc
 import os
+import weakref
 from pathlib import Path
 
 import pytest
@@ -87,6 +89,41 @@ def test_any_dtype_comes_back_exactly_with_frozen_and_ignored_tensors(file_dtype
         source.export(store, tmp_path / "out")
         assert_same(tensors_in(tmp_path / "out"), expected)
         assert source.export_bytes(store.layout) == sum(tensor.nbytes for tensor in expected.values())
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "mixtral"])
+@pytest.mark.parametrize("file_dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_a_released_model_is_freed_and_still_exported_as_it_was_given(model_type, file_dtype, tmp_path):
+    distinct_model(model_type).to(file_dtype).save_pretrained(tmp_path / "source")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "source")
+    model.generation_config.update(do_sample=True, temperature=0.5)
+    model.save_pretrained(tmp_path / "expected")
+    frozen = [name for name, _ in model.named_parameters()][::2]
+    source, store = loaded(model, torch.bfloat16, frozen)
+    source.release_model(store.layout)
+
+    model.generation_config.temperature = 2.0
+    model.requires_grad_(False)
+    references = [weakref.ref(model), *(weakref.ref(each.zero_().untyped_storage()) for each in model.parameters())]
+    assert all(reference() is not None for reference in references)
+    del model
+    gc.collect()
+    assert all(reference() is None for reference in references)
+
+    source.export(store, tmp_path / "out")
+    assert_same(tensors_in(tmp_path / "out"), tensors_in(tmp_path / "expected"))
+    assert AutoConfig.from_pretrained(tmp_path / "out").dtype == file_dtype
+    assert GenerationConfig.from_pretrained(tmp_path / "out").temperature == 0.5
+    assert source.fingerprint == loaded(tmp_path / "expected")[0].fingerprint
+
+
+def test_releasing_a_model_copies_only_the_frozen_tensors_that_the_store_rounds():
+    model = distinct_model("llama").bfloat16().float()
+    model.lm_head.weight.data.normal_()
+    model.model.norm.weight.data.normal_()
+    source, store = loaded(model, torch.bfloat16, frozen=["model.embed_tokens.weight", "lm_head.weight"])
+    source.release_model(store.layout)
+    assert list(source._model.tensors) == ["lm_head.weight"]
 
 
 def test_ties_subnormals_and_infinities_survive_and_nan_stays_nan(tmp_path):

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -149,6 +150,24 @@ def test_a_model_in_memory_is_copied_and_left_untouched(device):
     model.extra = torch.nn.Linear(1, 1)
     with pytest.raises(UsageError, match=r"differs in extra\.bias"):
         load(model)
+
+
+def test_a_released_model_loads_again_only_while_it_is_alive_and_unchanged(device):
+    model = tiny_model("llama").to(device)
+    source = source_of(model)
+    store = Store(plan_units(build_skeleton(source.config, torch.bfloat16)))
+    source.release_model(store.layout)
+    source.load(store, "cpu")
+    assert all(torch.equal(store.master(name), tensor.cpu()) for name, tensor in model.state_dict().items())
+    # Neither the fingerprint's sample nor autograd's version counter sees this change.
+    model.lm_head.weight.data[0, 0] += 1
+    source.release_model(store.layout)
+    with pytest.raises(UsageError, match="has been changed since: make a new Trainer"):
+        source.load(store, "cpu")
+    del model
+    gc.collect()
+    with pytest.raises(UsageError, match="has been freed since"):
+        source.check_loadable()
 
 
 @pytest.mark.parametrize("model_type", ["gpt2", "gemma3n_text", "deepseek_v3", "mamba2", "zamba2", "gemma3"])
