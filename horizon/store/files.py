@@ -1,8 +1,9 @@
 """Safetensors files, read and written in slices.
 
-Note [No mapped files]
-The safetensors library maps a file to read it and needs every tensor of a file at once to write it. Mapped pages
-count as this process's memory, and the store leaves no room for a second copy, so the bytes are moved here.
+Note [Why not the safetensors library]
+The safetensors library cannot read into a given buffer. Loading a 1.3 GiB file with version 0.8 raises peak resident
+memory by 1.3 GiB (mmap backend) or 0.8 GiB (pread backend, which reads whole tensors), against 3 MiB here. It also
+needs all of a file's tensors in memory to write it. The store leaves no room for such copies.
 
 Note [Freed slices]
 Once glibc has seen a large block freed, it serves that size from each thread's heap, where torch's aligned blocks
@@ -11,6 +12,7 @@ gigabyte. They either reuse one buffer or call `trim_heap`.
 """
 
 import ctypes
+import hashlib
 import json
 import mmap
 import os
@@ -93,7 +95,10 @@ class Export:
 
 
 class TensorFile:
-    """An open safetensors file, which stays readable after it is replaced or deleted. See Note [No mapped files]."""
+    """An open safetensors file, which stays readable after it is replaced or deleted.
+
+    See Note [Why not the safetensors library].
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -249,11 +254,8 @@ def in_parallel(function: Callable[[Item], Result], items: Iterable[Item], threa
 
 
 def checksum_of(path: Path) -> str:
-    checksum = xxhash.xxh3_64()
     with path.open("rb") as file:
-        while piece := file.read(_PIECE_BYTES):
-            checksum.update(piece)
-    return checksum.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
 def sync(path: Path) -> None:
