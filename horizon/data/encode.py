@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import os
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from horizon.batch import IGNORED
 from horizon.config import TrainingArguments
 from horizon.data import images
 from horizon.data.chat import ChatTemplate, Span
-from horizon.data.pairs import read_pair, tokenise_pair
+from horizon.data.pairs import read_pair
 from horizon.data.row import MAX_ROW_CHARACTERS, TOKEN_TYPES, Record, Row, RowError, digest
 from horizon.data.shapes import Document, RowLayout, read_document
 from horizon.data.token_rows import from_tokens, integers, mask_image_tokens
@@ -88,10 +89,6 @@ class Encoder:
         if document.tokens:
             row.inputs = _cut(from_tokens(document.tokens, self.args, self.config), len(row)).inputs
         return row
-
-    def token_ids(self, text: str, *, plain: bool) -> np.ndarray:
-        ids = self._tokenise(text, [])[0]
-        return np.r_[self._opening, ids] if plain and ids[: len(self._opening)].tolist() != self._opening else ids
 
     def check_ids(self, ids: np.ndarray, name: str) -> None:
         size = getattr(self._text_config, "vocab_size", None) or 2**31
@@ -178,7 +175,7 @@ class Encoder:
 
     def _encode_pair(self, pair: Document, layout: RowLayout) -> Encoded:
         documents = read_pair(pair.pair, layout.tags)
-        whole = tokenise_pair(documents, self)
+        whole = self._tokenise_pair(documents)
         chosen, rejected = sides = [_cut(side, self.args.max_length or len(side)) for side in whole]
         if not all(map(self._finish, sides)):
             return Encoded(None, 0, [NO_TARGET])
@@ -186,6 +183,24 @@ class Encoder:
         chosen.rejected, chosen.columns = rejected, pair.columns
         facts = [CUT] * (max(map(len, whole)) > len(chosen)) + [CHAT] * bool(documents[0].messages)
         return Encoded(chosen, content, [KEPT, *facts])
+
+    def _tokenise_pair(self, sides: list[Document]) -> list[Row]:
+        """As in TRL, the targets start at the first token in which the prompt and the two sides differ."""
+        if self.tokenizer is None:
+            raise RowError("the row is text, but the model has no tokenizer. Pass processing_class")
+        first = sides[0]
+        if first.messages:
+            template, options = self.template("tools" in first.options), first.options | {"add_generation_prompt": True}
+            prompt = template.render(first.messages[: first.prompt_length], options)
+            texts = [template.render(side.messages, side.options) for side in sides]
+        else:
+            prompt, end = first.text[: first.prompt_length], self.tokenizer.eos_token or ""
+            texts = [side.text.removesuffix(end) + end for side in sides]
+        all_ids = [self._tokenise(text, [])[0] for text in (prompt, *texts)]
+        if not first.messages:
+            all_ids = [np.r_[self._missing_prefix(ids), ids] for ids in all_ids]
+        start = len(os.path.commonprefix([ids.tolist() for ids in all_ids]))  # noqa: RUF071 (tokens, not paths)
+        return [Row(ids, np.where(np.arange(len(ids)) < start, IGNORED, ids)) for ids in all_ids[1:]]
 
     def _finish(self, row: Row) -> bool:
         """Check the row and give it its final form. False if it has no target."""
@@ -239,14 +254,18 @@ class Encoder:
             places = np.flatnonzero((offsets[:, 1] > start) & (offsets[:, 0] < end))
             targets[places], image_end = False, int(places[-1]) + 1
         labels = np.where(targets, ids, IGNORED)
-        if not document.messages and ids[: len(self._opening)].tolist() != self._opening:
-            ids, labels = np.r_[self._opening, ids], np.r_[[IGNORED] * len(self._opening), labels]
-            image_end += len(self._opening)
+        if not document.messages:
+            prefix = self._missing_prefix(ids)
+            ids, labels = np.r_[prefix, ids], np.r_[np.full_like(prefix, IGNORED), labels]
+            image_end += len(prefix)
         return Row(ids, labels), image_end
 
+    def _missing_prefix(self, ids: np.ndarray) -> np.ndarray:
+        """The special tokens, such as BOS, that a plain text still needs in front. A chat template writes its own."""
+        return np.array([] if ids[: len(self._prefix)].tolist() == self._prefix else self._prefix, np.int64)
+
     @functools.cached_property
-    def _opening(self) -> list[int]:
-        """What the tokenizer puts before a plain text. A chat template writes its own."""
+    def _prefix(self) -> list[int]:
         encoded = self.tokenizer("a", return_special_tokens_mask=True)
         return encoded["input_ids"][: len(list(itertools.takewhile(bool, encoded["special_tokens_mask"])))]
 

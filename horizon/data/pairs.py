@@ -2,16 +2,10 @@
 
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import numpy as np
-
-from horizon.batch import IGNORED
-from horizon.data.row import Record, Row, RowError
+from horizon.data.row import Record, RowError
 from horizon.data.shapes import Document, RowLayout, as_text, read_document
-
-if TYPE_CHECKING:
-    from horizon.data.encode import Encoder
 
 _SIDES = ("chosen", "rejected")
 
@@ -69,20 +63,3 @@ def _chats(given: dict[str, Any], tags: dict[str, str]) -> list[Document]:
 
 def _images_refused() -> RowError:
     return RowError("the pair has an image, and stage: dpo takes text only. Remove the row")
-
-
-def tokenise_pair(documents: list[Document], encoder: "Encoder") -> list[Row]:
-    """Every token is a target from where the prompt's own tokens, or those of the two sides, part ways."""
-    if encoder.tokenizer is None:
-        raise RowError("the row is text, but the model has no tokenizer. Pass processing_class")
-    first = documents[0]
-    if first.messages:
-        template = encoder.template("tools" in first.options)
-        prompt = template.render(first.messages[: first.prompt_length], first.options | {"add_generation_prompt": True})
-        texts = [template.render(document.messages, document.options) for document in documents]
-    else:
-        prompt, end = first.text[: first.prompt_length], encoder.tokenizer.eos_token or ""
-        texts = [document.text.removesuffix(end) + end for document in documents]
-    prompt_ids, *sides = (encoder.token_ids(text, plain=not first.messages) for text in (prompt, *texts))
-    start = len(os.path.commonprefix([ids.tolist() for ids in (prompt_ids, *sides)]))  # noqa: RUF071
-    return [Row(ids, np.where(np.arange(len(ids)) < start, IGNORED, ids)) for ids in sides]
