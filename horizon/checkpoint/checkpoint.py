@@ -3,7 +3,7 @@
 Note [Checking while reading]
 Checking a checkpoint before reading it would read it twice. Opening one therefore checks only the manifest, the
 sizes and the small files, and the tensors are hashed on their way into the store. If they prove damaged the store
-is left spoiled, which does no harm at the start of a run: the next checkpoint overwrites all of it.
+holds garbage, which does no harm at the start of a run: restoring an older checkpoint overwrites all of it.
 """
 
 import errno
@@ -16,40 +16,44 @@ import torch
 import xxhash
 
 from horizon.checkpoint.manifest import MASTER_KINDS, STATE_FOLDER, WEIGHT_KIND, Manifest, describe
-from horizon.checkpoint.writing import THREADS, parts_of, tensors_of
+from horizon.checkpoint.writing import THREADS, state_slices, state_tensors
 from horizon.errors import HorizonError, UsageError
 from horizon.store import Store
-from horizon.store.files import SLICE_ELEMENTS, DamagedFileError, TensorFile, checksum_of, in_parallel, slice_buffer
+from horizon.store.files import DamagedFileError, TensorFile, checksum_of, in_parallel
 
 
 class DamagedCheckpointError(UsageError):
+    """A checkpoint with a file that is missing, unreadable or not as the manifest lists it."""
+
     def __init__(self, path: Path, cause: str) -> None:
         super().__init__(f"the checkpoint {path} is damaged ({cause}): use another one")
         self.path, self.cause = path, cause
 
 
-class Checkpoint:
-    """A checkpoint-N folder. See Note [Checking while reading]."""
+Fallback = Callable[[DamagedCheckpointError], "Checkpoint"]
 
-    def __init__(self, path: Path | str) -> None:
-        self.path = Path(path)
-        with self._reading():
+
+class Checkpoint:
+    """A saved checkpoint-N folder, opened for reading. See Note [Checking while reading]."""
+
+    def __init__(self, path: Path | str, fallback: Fallback | None = None) -> None:
+        """`fallback` gives the checkpoint to restore instead, should this one prove damaged in `restore`."""
+        self.path, self._fallback = Path(path), fallback
+        with self._translating_errors():
             self._manifest = Manifest.read(self.path)
             for name, listed in self._manifest.files.items():
                 size_bytes = (self.path / name).stat().st_size
                 if size_bytes != listed["size_bytes"]:
                     raise DamagedFileError(f"{name} has {size_bytes:,} bytes of {listed['size_bytes']:,}")
                 if not name.endswith(".safetensors"):
-                    self._check(name, checksum_of(self.path / name))
+                    self._check_file(name)
         self.step = self._manifest.step
         self.run_state = self._manifest.run_state
         self.resumable = self._manifest.holds == "everything"
-        self.fall_back: Callable[[DamagedCheckpointError], Checkpoint] | None = None
-        """Gives the checkpoint to restore instead, should this one prove damaged."""
 
     def check_identity(self, identity: Mapping[str, str]) -> None:
         saved = self._manifest.identity
-        # A later release may know of more to compare than the one that saved.
+        # Only names that both have are compared: a later release may add some.
         if changed := [name for name in identity if name in saved and identity[name] != saved[name]]:
             raise UsageError(
                 f"the {' and the '.join(changed)} changed since {self.path} was saved: "
@@ -59,18 +63,16 @@ class Checkpoint:
     def restore(self, store: Store) -> "Checkpoint":
         """Fill the whole store, which need not have been loaded, and return the checkpoint that it now holds.
 
-        That is an older one if this one was found as the newest and proves damaged, so take the step and the run
-        state from the result.
+        That is the fallback if this one proves damaged, so take the step and the run state from the result.
         """
         self._check_layout(store)
         try:
             self._read(store, masters_only=False)
         except DamagedCheckpointError as damage:
-            if self.fall_back is None:
+            if self._fallback is None:
                 raise
-            return self.fall_back(damage).restore(store)
-        for name, count in self._manifest.updates.items():
-            store.steps[name] = count
+            return self._fallback(damage).restore(store)
+        store.steps.update(self._manifest.updates)
         return self
 
     def restore_weights(self, store: Store) -> None:
@@ -78,12 +80,12 @@ class Checkpoint:
         if self._manifest.holds == "model":
             raise UsageError(f"{self.path} was saved with save_only_model: load it as a model instead")
         self._check_layout(store)
-        with self._reading():
-            in_parallel(lambda name: self._check(name, checksum_of(self.path / name)), self._tensor_files(), THREADS)
+        with self._translating_errors():
+            in_parallel(self._check_file, self._tensor_files(), THREADS)
         self._read(store, masters_only=True)
 
     @contextmanager
-    def _reading(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except DamagedFileError as error:
@@ -91,13 +93,14 @@ class Checkpoint:
         except FileNotFoundError as error:
             raise DamagedCheckpointError(self.path, f"{Path(error.filename).name} is missing") from error
         except OSError as error:
-            # Other failures, such as a missing permission, say nothing against the checkpoint.
+            # Only EIO counts as damage. After other errors, such as a missing permission, the checkpoint may be fine.
             if error.errno == errno.EIO:
                 raise DamagedCheckpointError(self.path, "the disk cannot read it") from error
             raise HorizonError(f"could not read the checkpoint {self.path}: {error.strerror}") from error
 
-    def _check(self, name: str, checksum: str) -> None:
-        if checksum != self._manifest.files[name]["checksum"]:
+    def _check_file(self, name: str, checksum: str | None = None) -> None:
+        """Reads the file, unless its `checksum` is known already."""
+        if (checksum or checksum_of(self.path / name)) != self._manifest.files[name]["checksum"]:
             raise DamagedFileError(f"{name} does not match its checksum")
 
     def _check_layout(self, store: Store) -> None:
@@ -117,6 +120,7 @@ class Checkpoint:
         raise UsageError(f"{name} was {was} when {self.path} was saved: freeze the same parameters to resume it")
 
     def _tensor_files(self) -> list[str]:
+        """The largest first, so that the threads finish together."""
         files = self._manifest.files
         names = [name for name in files if name.endswith(".safetensors")]
         return sorted(names, key=lambda name: -files[name]["size_bytes"])
@@ -131,38 +135,38 @@ class Checkpoint:
                 else:
                     self._read_model(file, store, checksum)
             except (UsageError, KeyError):
-                # A changed byte in the header can look like another optimizer or another model.
-                self._check(name, checksum_of(file.path))
+                # A damaged header can look like another optimizer or another model, so rule out damage first.
+                self._check_file(name)
                 raise
             finally:
                 file.close()
             if checksum is not None:
-                self._check(name, checksum.hexdigest())
+                self._check_file(name, checksum.hexdigest())
 
-        with self._reading():
+        with self._translating_errors():
             in_parallel(read_file, self._tensor_files(), THREADS)
 
     def _read_model(self, file: TensorFile, store: Store, checksum: xxhash.xxh3_64 | None) -> None:
-        places: dict[str, torch.Tensor] = {}
+        """Read the weights that only the exported model holds. Its other tensors are read just for the `checksum`."""
+        destinations: dict[str, torch.Tensor] = {}
         for name, parts in self._manifest.verbatim.items():
             if parts[0] in file.tensors:
                 sizes, weight = [file.tensors[part].size_bytes for part in parts], store.weight(name)
                 if sum(sizes) != weight.nbytes:
                     raise DamagedFileError(f"{file.path.name} holds {parts[0]} in a wrong size")
-                places.update(zip(parts, weight.view(-1).view(torch.uint8).split(sizes), strict=True))
-        for name, tensor in file.tensors.items():
-            if name in places:
-                file.read_into(name, places[name], checksum=checksum)
+                destinations.update(zip(parts, weight.view(-1).view(torch.uint8).split(sizes), strict=True))
+        for name in file.tensors:
+            if name in destinations:
+                file.read_into(name, destinations[name], checksum=checksum)
             elif checksum is not None:
-                scratch = slice_buffer(tensor.dtype)
-                for start in range(0, tensor.numel, SLICE_ELEMENTS):
-                    file.read_into(name, scratch[: tensor.numel - start], start, checksum)
+                for _ in file.slices(name, checksum):
+                    pass
 
     def _read_state(self, file: TensorFile, store: Store, checksum: xxhash.xxh3_64 | None) -> None:
-        """With no `checksum` to complete, only the masters are read."""
+        """Read one state file. Without a `checksum`, only the master weights are read."""
         for name, listed in itertools.groupby(file.tensors.values(), lambda tensor: tensor.name.partition("/")[2]):
             saved = {tensor.name.partition("/")[0]: tensor for tensor in listed}
-            tensors = tensors_of(store, name)
+            tensors = state_tensors(store, name)
             if name in self._manifest.verbatim:
                 del tensors[WEIGHT_KIND]
             if checksum is None:
@@ -175,6 +179,6 @@ class Checkpoint:
                 )
             for kind, tensor in saved.items():
                 start = 0
-                for part in parts_of(store, name, kind, write=True):
+                for part in state_slices(store, name, kind, write=True):
                     file.read_into(tensor.name, part, start, checksum)
                     start += part.numel()

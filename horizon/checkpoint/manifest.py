@@ -15,27 +15,31 @@ FORMAT = 1
 MANIFEST = "checkpoint.json"
 TRAINER_STATE = "trainer_state.json"
 STATE_FOLDER = "state"
-"""Apart from the model, because some loaders take every safetensors file in a model's folder for its weights."""
+"""The optimizer state has a folder of its own, because some loaders read every safetensors file beside the model."""
 
 WEIGHT_KIND = "weight"
 MASTER_KINDS = (WEIGHT_KIND, "remainder")
 
-Holds = Literal["model", "masters", "everything"]
+Contents = Literal["model", "masters", "everything"]
 
 
 class NewerFormatError(UsageError):
-    """A later release wrote the checkpoint. Passing over it would throw its steps away."""
+    """A checkpoint that a later release wrote. It is never skipped as damaged, which would throw its steps away."""
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """The content of checkpoint.json."""
+
     step: int
-    holds: Holds
+    holds: Contents
     identity: dict[str, str]
+    """Fingerprints of what must not change before the run resumes, such as the model and the data set."""
     run_state: Any
     tensors: dict[str, dict[str, Any]]
     """The shape, dtype and trainability of each of the store's tensors."""
     updates: dict[str, int]
+    """Adam's step count for each trainable tensor."""
     verbatim: dict[str, list[str]]
     """The weights that only the model's files hold. See `Export.verbatim`."""
     files: dict[str, dict[str, Any]]
@@ -69,13 +73,10 @@ class Manifest:
 
 
 def describe(layout: Layout) -> dict[str, dict[str, Any]]:
+    """The manifest's `tensors`."""
     specs = (entry.spec for entry in layout.entries.values())
     return {
-        spec.name: {
-            "shape": list(spec.shape),
-            "dtype": str(spec.dtype).removeprefix("torch."),
-            "trainable": spec.trainable,
-        }
+        spec.name: {"shape": list(spec.shape), "dtype": str(spec.dtype).split(".")[1], "trainable": spec.trainable}
         for spec in specs
     }
 

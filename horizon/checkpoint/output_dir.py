@@ -1,9 +1,9 @@
 """A run's folder: its lock, its free space, and which checkpoints it keeps.
 
 Note [Whole or absent]
-A folder is named checkpoint-N only while it is whole. It is written and synced as .partial-checkpoint-N, and takes
-that name again before it is deleted. One that is being replaced waits as .replaced-checkpoint-N, and the next run
-puts it back if its successor never arrived.
+A folder is named checkpoint-N only while it is complete. It is written and synced as .partial-checkpoint-N, and is
+renamed to that again before it is deleted. One that is being replaced is first renamed to .replaced-checkpoint-N, and
+the next run renames it back if the process died before the new one was in place.
 """
 
 import errno
@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from horizon.checkpoint.checkpoint import Checkpoint, DamagedCheckpointError
-from horizon.checkpoint.manifest import MANIFEST, Holds, NewerFormatError
+from horizon.checkpoint.manifest import MANIFEST, TRAINER_STATE, Contents, NewerFormatError
 from horizon.checkpoint.writing import write_checkpoint
 from horizon.config import TrainingArguments
 from horizon.errors import HorizonError, UsageError
@@ -37,7 +37,7 @@ _locks: weakref.WeakSet[IO] = weakref.WeakSet()
 
 
 def _close_inherited_locks() -> None:
-    # A forked data worker can outlive a killed run, and would keep its successor out.
+    # A forked data worker can outlive a killed run. With the lock still open, it would keep the next run out.
     for lock in _locks:
         lock.close()
 
@@ -46,26 +46,32 @@ os.register_at_fork(after_in_child=_close_inherited_locks)
 
 
 class OutputDir:
+    """A run's `output_dir`, which saves, finds and deletes its checkpoints."""
+
     def __init__(self, args: TrainingArguments) -> None:
         self.path = Path(args.output_dir)
         self._args = args
         self._lock: IO | None = None
         self._overwritten: list[Path] = []
+        """An earlier run's checkpoints, which `discard_overwritten` will delete."""
         self._damaged: set[str] = set()
         """The names of checkpoints whose damage showed only when they were read."""
 
     def claim(self, resume: Resume, source_folder: Path | None = None) -> None:
-        """Lock the folder and clear up after a crash. A run that continues none here must find none here."""
+        """Lock the folder and clean up after a crash.
+
+        Unless the run resumes from this folder, an earlier run's files in it are refused, or marked to be overwritten.
+        """
         self._take_lock()
         self._overwritten = []
         try:
-            self._clear_leftovers()
+            self._recover_from_crash()
             checkpoints = self._checkpoints()
             if resume and not isinstance(resume, bool):
                 _check_exists(Path(resume))
                 resume = Path(resume).resolve().parent == self.path.resolve()
             if not (resume and checkpoints):
-                self._make_way(checkpoints, source_folder)
+                self._plan_overwrite(checkpoints, source_folder)
         except BaseException:
             self.release()
             raise
@@ -93,7 +99,7 @@ class OutputDir:
         self._lock = lock
         _locks.add(lock)
 
-    def _clear_leftovers(self) -> None:
+    def _recover_from_crash(self) -> None:
         """See Note [Whole or absent]."""
         for path in self.path.glob(f"{_PARTIAL}checkpoint-*"):
             _delete(path)
@@ -104,7 +110,7 @@ class OutputDir:
             else:
                 path.rename(original)
 
-    def _make_way(self, checkpoints: dict[int, Path], source_folder: Path | None) -> None:
+    def _plan_overwrite(self, checkpoints: dict[int, Path], source_folder: Path | None) -> None:
         if not self._args.overwrite_output_dir:
             if checkpoints:
                 raise UsageError(
@@ -123,18 +129,21 @@ class OutputDir:
         self._overwritten = list(checkpoints.values())
 
     def discard_overwritten(self) -> None:
-        """Once nothing can refuse the new run. Left in place, the earlier run's checkpoints would pass for its own."""
+        """Delete the earlier run's checkpoints, which a resume would otherwise take for this run's.
+
+        Call it only when nothing can refuse the new run any more.
+        """
         while self._overwritten:
             self._discard(self._overwritten.pop())
 
     def _checkpoints(self) -> dict[int, Path]:
-        """By step, the newest first."""
+        """The checkpoint folders by step, the newest first."""
         paths = [path for path in self.path.glob("checkpoint-*") if path.is_dir()]
         steps = {int(match[1]): path for path in paths if (match := _CHECKPOINT.fullmatch(path.name))}
         return dict(sorted(steps.items(), reverse=True))
 
     @property
-    def _holds(self) -> Holds:
+    def _contents(self) -> Contents:
         if not self._args.save_only_model:
             return "everything"
         return "masters" if self._args.load_best_model_at_end else "model"
@@ -146,20 +155,17 @@ class OutputDir:
 
         A checkpoint's state leaves out `verbatim_bytes` of the store's weights.
         """
-        masters_bytes = layout.weight_bytes - verbatim_bytes
-        each_bytes = (
-            model_bytes
-            + {
-                "model": 0,
-                "masters": masters_bytes + 2 * layout.state_elements * layout.split_master,
-                "everything": masters_bytes + layout.state_bytes,
-            }[self._holds]
-        )
+        each_bytes = model_bytes
+        if self._contents != "model":
+            remainder_bytes = 2 * layout.state_elements * layout.split_master
+            each_bytes += layout.weight_bytes - verbatim_bytes
+            each_bytes += layout.state_bytes if self._contents == "everything" else remainder_bytes
         present = len(self._checkpoints()) - len(self._overwritten)
+        # How many checkpoints the run adds to the disk: at the most, and by the time that it saves the final model.
         most = last = saves_expected
         if saves_expected and (limit := self._args.save_total_limit):
             kept = max(limit, 2) if self._args.metric_for_best_model else limit
-            # An old checkpoint goes only once the new one is whole.
+            # One more than are kept, since an old checkpoint is deleted only once the new one is complete.
             most, last = min(most, max(kept + 1 - present, 1)), min(last, kept - present)
         needed_bytes = max(most * each_bytes, last * each_bytes + model_bytes) + other_bytes
         free_bytes = shutil.disk_usage(self.path).free
@@ -178,7 +184,7 @@ class OutputDir:
             return None
         if isinstance(resume, bool):
             if paths := list(self._checkpoints().values()):
-                return self._newest_whole(iter(paths), identity, [])
+                return self._newest_resumable(iter(paths), identity, [])
             logger.info("%s has no checkpoint, so the run starts afresh.", self.path)
             return None
         _check_exists(Path(resume))
@@ -188,29 +194,28 @@ class OutputDir:
         checkpoint.check_identity(identity)
         return checkpoint
 
-    def _newest_whole(self, paths: Iterator[Path], identity: Mapping[str, str], passed_over: list[str]) -> Checkpoint:
-        def pass_over(path: Path, reason: str) -> None:
+    def _newest_resumable(self, paths: Iterator[Path], identity: Mapping[str, str], skipped: list[str]) -> Checkpoint:
+        def skip(path: Path, reason: str) -> None:
             logger.warning("Passing over %s: %s.", path, reason)
-            passed_over.append(f"{path.name}: {reason}")
+            skipped.append(f"{path.name}: {reason}")
 
-        def fall_back(damage: DamagedCheckpointError) -> Checkpoint:
+        def fallback(damage: DamagedCheckpointError) -> Checkpoint:
             self._damaged.add(damage.path.name)
-            pass_over(damage.path, f"it is damaged, {damage.cause}")
-            return self._newest_whole(paths, identity, passed_over)
+            skip(damage.path, f"it is damaged, {damage.cause}")
+            return self._newest_resumable(paths, identity, skipped)
 
         for path in paths:
             try:
-                checkpoint = Checkpoint(path)
+                checkpoint = Checkpoint(path, fallback)
             except DamagedCheckpointError as damage:
-                pass_over(path, f"it is damaged, {damage.cause}")
+                skip(path, f"it is damaged, {damage.cause}")
                 continue
             if checkpoint.resumable:
                 checkpoint.check_identity(identity)
-                checkpoint.fall_back = fall_back
                 return checkpoint
-            pass_over(path, "it was saved with save_only_model")
+            skip(path, "it was saved with save_only_model")
         raise UsageError(
-            f"no checkpoint in {self.path} can be resumed ({'; '.join(passed_over[:3])}): "
+            f"no checkpoint in {self.path} can be resumed ({'; '.join(skipped[:3])}): "
             f"restore one, or start a new run in another output_dir"
         )
 
@@ -223,15 +228,19 @@ class OutputDir:
         run_state: Any,
         trainer_state_json: str,
         keep: str | os.PathLike | None = None,
-        whole: bool = False,
+        resumable: bool = False,
     ) -> Path:
-        """Write checkpoint-`step`, then delete old ones, except `keep`. See Note [Whole or absent]."""
+        """Write checkpoint-`step`, then delete old ones, except `keep`. See Note [Whole or absent].
+
+        A `resumable` checkpoint holds the optimizer state, whatever `save_only_model` says.
+        """
         path = self.path / f"checkpoint-{step}"
         partial, replaced = path.with_name(_PARTIAL + path.name), path.with_name(_REPLACED + path.name)
         try:
             partial.mkdir(parents=True)
-            holds: Holds = "everything" if whole else self._holds
-            write_checkpoint(partial, step, store, holds, export_model, identity, run_state, trainer_state_json)
+            (partial / TRAINER_STATE).write_text(trainer_state_json, encoding="utf-8")
+            holds: Contents = "everything" if resumable else self._contents
+            write_checkpoint(partial, store, export_model(partial), step, holds, identity, run_state)
             if path.exists():
                 path.rename(replaced)
             partial.rename(path)
@@ -251,23 +260,25 @@ class OutputDir:
         return path
 
     def _rotate(self, step: int, best_name: str | None) -> None:
+        """Apply `save_total_limit`. The checkpoint of `step` and the best one are always kept."""
         limit = self._args.save_total_limit
         if limit is None:
             return
-        whole: list[Path] = []
+        intact: list[Path] = []
         damaged: list[Path] = []
-        # Later steps belong to a history that this run went back from, and folders with no manifest may be anyone's.
-        for path in (path for earlier, path in self._checkpoints().items() if earlier < step):
-            if (path / MANIFEST).exists():
+        for saved_step, path in self._checkpoints().items():
+            # A later step is left from before this run resumed an older checkpoint. A folder with no manifest is not
+            # Horizon's, and one in a newer format is a later release's. None of those is counted or deleted.
+            if saved_step < step and (path / MANIFEST).exists():
                 try:
                     Checkpoint(path)
-                    (damaged if path.name in self._damaged else whole).append(path)
+                    (damaged if path.name in self._damaged else intact).append(path)
                 except DamagedCheckpointError:
                     damaged.append(path)
                 except NewerFormatError:
                     continue
-        others = [path for path in whole if path.name != best_name]
-        room = max(limit - 1 - (len(whole) - len(others)), 0)
+        others = [path for path in intact if path.name != best_name]
+        room = max(limit - 1 - (len(intact) - len(others)), 0)
         for path in (*others[room:], *damaged):
             if path.name != best_name:
                 self._discard(path)

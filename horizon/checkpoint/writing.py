@@ -1,21 +1,12 @@
 """Writing one checkpoint's files."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from horizon.checkpoint.manifest import (
-    MANIFEST,
-    MASTER_KINDS,
-    STATE_FOLDER,
-    TRAINER_STATE,
-    WEIGHT_KIND,
-    Holds,
-    Manifest,
-    describe,
-)
+from horizon.checkpoint.manifest import MANIFEST, MASTER_KINDS, STATE_FOLDER, WEIGHT_KIND, Contents, Manifest, describe
 from horizon.store import Store
 from horizon.store.files import Export, FileTensor, TensorGroup, checksum_of, shard, sync, write_files
 from horizon.store.layout import SPAN_ELEMENTS
@@ -26,16 +17,16 @@ THREADS = 8
 SHARD_BYTES = 1 << 30
 
 
-def tensors_of(store: Store, name: str) -> dict[str, FileTensor]:
-    """A tensor's weight and whatever optimizer state the store keeps for it, by kind."""
+def state_tensors(store: Store, name: str) -> dict[str, FileTensor]:
+    """What a state file may hold for one of the store's tensors, by kind: its weight and its optimizer state."""
     entry = store.layout.entries[name]
     forms = {WEIGHT_KIND: (entry.spec.shape, entry.spec.dtype)}
     forms |= {key: ((kind.values(entry.spec.numel),), kind.dtype) for key, kind in store.layout.kinds_of(entry).items()}
     return {key: FileTensor(f"{key}/{name}", *form) for key, form in forms.items()}
 
 
-def parts_of(store: Store, name: str, kind: str, *, write: bool = False) -> Iterator[torch.Tensor]:
-    """One of those as consecutive slices, each valid until the next is asked for."""
+def state_slices(store: Store, name: str, kind: str, *, write: bool = False) -> Iterator[torch.Tensor]:
+    """One kind of a tensor's state, as consecutive slices. Each is valid until the next is asked for."""
     if kind == WEIGHT_KIND:
         yield store.weight(name)
         return
@@ -45,26 +36,17 @@ def parts_of(store: Store, name: str, kind: str, *, write: bool = False) -> Iter
 
 
 def write_checkpoint(
-    folder: Path,
-    step: int,
-    store: Store,
-    holds: Holds,
-    export_model: Callable[[Path], Export],
-    identity: Mapping[str, str],
-    run_state: Any,
-    trainer_state_json: str,
+    folder: Path, store: Store, model: Export, step: int, holds: Contents, identity: Mapping[str, str], run_state: Any
 ) -> None:
-    """Fill the empty `folder` and sync all of it."""
-    model = export_model(folder)
+    """Add the state files and the manifest to a `folder` that holds the exported `model`, and sync all of it."""
     checksums = dict(model.checksums)
     if holds != "model":
         stored = (name for name in store.layout.entries if name not in model.in_source)
-        groups = (_group(store, name, holds, name in model.verbatim) for name in stored)
+        groups = (_state_group(store, name, holds, name in model.verbatim) for name in stored)
         shards = shard((group for group in groups if group.tensors), SHARD_BYTES)
         (folder / STATE_FOLDER).mkdir()
         names = (f"{STATE_FOLDER}/{number:05}.safetensors" for number in range(1, len(shards) + 1))
         checksums |= write_files(folder, dict(zip(names, shards, strict=True)), THREADS)
-    (folder / TRAINER_STATE).write_text(trainer_state_json, encoding="utf-8")
     files = {}
     for path in sorted(folder.rglob("*")):
         sync(path)
@@ -78,12 +60,13 @@ def write_checkpoint(
     sync(folder)
 
 
-def _group(store: Store, name: str, holds: Holds, in_model: bool) -> TensorGroup:
-    tensors = tensors_of(store, name)
+def _state_group(store: Store, name: str, holds: Contents, in_model: bool) -> TensorGroup:
+    tensors = state_tensors(store, name)
     kinds = [kind for kind in tensors if holds == "everything" or kind in MASTER_KINDS]
     if in_model:
         kinds.remove(WEIGHT_KIND)
+    # The widest elements first, which keeps every tensor aligned in the file.
     kinds.sort(key=lambda kind: -tensors[kind].dtype.itemsize)
     return TensorGroup(
-        [tensors[kind] for kind in kinds], lambda: (p for kind in kinds for p in parts_of(store, name, kind))
+        [tensors[kind] for kind in kinds], lambda: (p for kind in kinds for p in state_slices(store, name, kind))
     )

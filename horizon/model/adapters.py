@@ -23,7 +23,7 @@ from horizon.model.repository import first_paragraph
 from horizon.store import Store
 from horizon.store.files import SLICE_ELEMENTS, FileTensor, TensorGroup
 
-_NAME = "default"
+_ADAPTER = "default"
 _FACTORS = "lora_A", "lora_B"
 
 
@@ -32,7 +32,7 @@ def is_adapted(module: nn.Module) -> bool:
 
 
 def adapter_modules(model: nn.Module) -> set[nn.Module]:
-    """What peft added beside the projections."""
+    """The modules that peft added beside the adapted projections."""
     layers: list[Any] = [module for module in model.modules() if is_adapted(module)]
     return {
         part for each in layers for side in each.children() if side is not each.base_layer for part in side.modules()
@@ -45,7 +45,7 @@ def has_dropout(model: nn.Module) -> bool:
 
 def add_adapters(model: PreTrainedModel, args: TrainingArguments) -> None:
     """Freeze the skeleton and adapt its projections, with the settings that TRL would give peft."""
-    import peft  # It takes a second, which other runs need not wait.
+    import peft  # Importing it takes a second, which runs without LoRA are spared.
 
     targets = args.lora_target_modules
     all_linear = targets == ["all-linear"]
@@ -54,19 +54,19 @@ def add_adapters(model: PreTrainedModel, args: TrainingArguments) -> None:
         r=args.lora_r,
         lora_alpha=args.lora_alpha,
         lora_dropout=args.lora_dropout,
-        # A lone string would be a regular expression to peft, save for this one.
+        # peft takes "all-linear" only as a string, and any other string as a regular expression.
         target_modules="all-linear" if all_linear else targets,
     )
     try:
-        with warnings.catch_warnings(action="ignore"):  # that it sets fan_in_fan_out for GPT-2's projections
-            peft.inject_adapter_in_model(config, model, _NAME, low_cpu_mem_usage=True)
+        with warnings.catch_warnings(action="ignore"):  # peft warns when it sets fan_in_fan_out for GPT-2.
+            peft.inject_adapter_in_model(config, model, _ADAPTER, low_cpu_mem_usage=True)
     except ValueError as error:
         cause = first_paragraph(error).split(". ")[0][:200].rstrip(".")
         raise UsageError(
             f"peft cannot adapt '{model.config.model_type}' ({cause}): set lora_target_modules to names of its "
             f"projections, such as [q_proj, v_proj], or to all-linear"
         ) from error
-    layers = _layers(model)
+    layers = _adapted_layers(model)
     for name, layer in layers.items():
         if type(layer) is not peft.tuners.lora.Linear or layer is model.get_output_embeddings():
             raise UsageError(
@@ -76,7 +76,7 @@ def add_adapters(model: PreTrainedModel, args: TrainingArguments) -> None:
         for factor in _FACTORS:
             getattr(layer, factor).to(layer.base_layer.weight.dtype)
         layer.register_state_dict_post_hook(_restore_names)
-    # peft is content if any one of the names matches.
+    # peft fails only if no name at all matches, so a misspelt one would go unnoticed.
     for target in () if all_linear else targets or ():
         if not any(f".{name}".endswith(f".{target}") for name in layers):
             raise UsageError(f"lora_target_modules names {target!r}, which is no projection of this model: remove it")
@@ -89,44 +89,46 @@ def _restore_names(layer: nn.Module, state: dict[str, Tensor], prefix: str, meta
             state[prefix + key] = state.pop(f"{prefix}base_layer.{key}")
 
 
-def _layers(model: nn.Module) -> dict[str, Any]:
+def _adapted_layers(model: nn.Module) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if is_adapted(module)}
 
 
-def _stored(layer_name: str, factor: str) -> str:
-    return f"{layer_name}.{factor}.{_NAME}.weight"
+def _store_name(layer_name: str, factor: str) -> str:
+    return f"{layer_name}.{factor}.{_ADAPTER}.weight"
 
 
 class Adapters:
-    """The adapters of a skeleton, whose values are in a store."""
+    """The LoRA adapters of a skeleton. Their values are in a store, which each method takes."""
 
     def __init__(self, skeleton: PreTrainedModel) -> None:
-        self._config, self._layers = skeleton.peft_config[_NAME], _layers(skeleton)
-        self._files = {
-            _stored(name, factor): FileTensor(
+        self._config, self._layers = skeleton.peft_config[_ADAPTER], _adapted_layers(skeleton)
+        self._tensors = {
+            _store_name(name, factor): FileTensor(
                 f"base_model.model.{name}.{factor}.weight",
-                tuple(getattr(layer, factor)[_NAME].weight.shape),
+                tuple(getattr(layer, factor)[_ADAPTER].weight.shape),
                 torch.float32,
             )
             for name, layer in self._layers.items()
             for factor in _FACTORS
         }
-        self.names = frozenset(self._files)
-        """In the store."""
-        self.size_bytes = sum(tensor.size_bytes for tensor in self._files.values())
+        self.names = frozenset(self._tensors)
+        """The names of the adapters' tensors in the store."""
+        self.size_bytes = sum(tensor.size_bytes for tensor in self._tensors.values())
 
     def initialize(self, store: Store, seed: int) -> None:
         """As peft does: A as a linear layer's weight, and B zero."""
         generator = torch.Generator().manual_seed(seed)
         for name in self._layers:
-            first, second = (_stored(name, factor) for factor in _FACTORS)
-            values = torch.empty(self._files[first].shape)
-            store.write(first, nn.init.kaiming_uniform_(values, a=math.sqrt(5), generator=generator))
-            store.write(second, torch.zeros(self._files[second].shape))
+            a, b = (_store_name(name, factor) for factor in _FACTORS)
+            values = torch.empty(self._tensors[a].shape)
+            store.write(a, nn.init.kaiming_uniform_(values, a=math.sqrt(5), generator=generator))
+            store.write(b, torch.zeros(self._tensors[b].shape))
 
     def groups(self, store: Store) -> list[TensorGroup]:
         """The content of peft's weight file."""
-        return [TensorGroup([tensor], partial(store.read, name, tensor.dtype)) for name, tensor in self._files.items()]
+        return [
+            TensorGroup([tensor], partial(store.read, name, tensor.dtype)) for name, tensor in self._tensors.items()
+        ]
 
     def write_config(self, folder: Path, base: str | None, revision: str | None) -> None:
         config = copy.deepcopy(self._config)
@@ -134,13 +136,13 @@ class Adapters:
         config.save_pretrained(str(folder))
 
     def merged(self, store: Store) -> dict[str, Callable[[torch.dtype], Iterator[Tensor]]]:
-        """For each adapted weight, what gives its sum with the adapter's product as consecutive flat slices."""
+        """For each adapted weight, a function that yields W + scaling * B @ A as consecutive flat slices."""
         return {f"{name}.weight": partial(self._merge, store, name) for name in self._layers}
 
     def _merge(self, store: Store, name: str, dtype: torch.dtype) -> Iterator[Tensor]:
         layer, weight = self._layers[name], store.weight(f"{name}.weight")
-        first, second = (store.master(_stored(name, factor)) for factor in _FACTORS)
-        left, right = (first.T, second.T) if layer.fan_in_fan_out else (second, first)
+        a, b = (store.master(_store_name(name, factor)) for factor in _FACTORS)
+        left, right = (a.T, b.T) if layer.fan_in_fan_out else (b, a)
         rows = max(1, SLICE_ELEMENTS // weight.shape[1])
         for part, factor in zip(weight.split(rows), left.split(rows), strict=True):
-            yield torch.addmm(part.float(), factor, right, alpha=layer.scaling[_NAME]).to(dtype).view(-1)
+            yield torch.addmm(part.float(), factor, right, alpha=layer.scaling[_ADAPTER]).to(dtype).view(-1)

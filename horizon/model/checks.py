@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from horizon.errors import UsageError
-from horizon.model.conversion import Route, store_names
+from horizon.model.conversion import TensorMapping, store_names
 
 
 def check_config(config: PreTrainedConfig) -> None:
@@ -26,14 +26,14 @@ def check_model(skeleton: PreTrainedModel, model: PreTrainedModel) -> None:
         )
 
 
-def check_routes(skeleton: PreTrainedModel, routes: Sequence[Route]) -> None:
+def check_mappings(skeleton: PreTrainedModel, mappings: Sequence[TensorMapping]) -> None:
     state = skeleton.state_dict()
-    for route in routes:
-        if any(name in state and state[name].is_floating_point() for name in route.shapes):
-            for tensor in route.tensors:
+    for mapping in mappings:
+        if any(name in state and state[name].is_floating_point() for name in mapping.shapes):
+            for tensor in mapping.tensors:
                 if not tensor.dtype.is_floating_point or tensor.dtype.itemsize < 2:
                     raise _quantised(f"{tensor.name} is {tensor.dtype}")
-    _check_shapes(skeleton, {name: shape for route in routes for name, shape in route.shapes.items()})
+    _check_shapes(skeleton, {name: shape for mapping in mappings for name, shape in mapping.shapes.items()})
 
 
 def _check_shapes(skeleton: PreTrainedModel, shapes: Mapping[str, tuple[int, ...]]) -> None:

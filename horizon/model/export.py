@@ -11,15 +11,16 @@ import json
 import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 import torch
 
 from horizon.errors import HorizonError
-from horizon.model.conversion import Route
+from horizon.model.conversion import TensorMapping
 from horizon.model.repository import INDEX, WEIGHTS
-from horizon.store import Layout, Store
+from horizon.store import Layout, Store, TensorSpec
 from horizon.store.files import Export, TensorFile, TensorGroup, flat_slices, shard, sync, trim_heap, write_files
 
 SHARD_BYTES = 2 << 30
@@ -34,16 +35,20 @@ _STAGING = ".partial-model"
 _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+(-\d+)?)?\.safetensors|model\.safetensors\.index\.json")
 
 
-def verbatim_name(route: Route, layout: Layout, names: Mapping[str, str]) -> str | None:
-    """The store's weight whose bytes are exactly those of the route's file tensors."""
-    if route.conversion is not None or not route.shapes:
+def verbatim_name(mapping: TensorMapping, layout: Layout, names: Mapping[str, str]) -> str | None:
+    """The store's weight whose bytes are exactly those of the mapping's file tensors, if there is one."""
+    if mapping.conversion is not None or not mapping.shapes:
         return None
-    name = names[next(iter(route.shapes))]
-    return name if layout.entries[name].spec.dtype == route.tensors[0].dtype else None
+    name = names[next(iter(mapping.shapes))]
+    return name if layout.entries[name].spec.dtype == mapping.tensors[0].dtype else None
 
 
-class ExportData:
-    """The data of each file tensor. What the store holds only rounded, or not at all, comes from the source."""
+class ExportReader:
+    """Reads the values that an export writes.
+
+    They come from the store, except for frozen tensors that it holds rounded and tensors that the model class ignores.
+    Those come from the source's files or state dict.
+    """
 
     def __init__(
         self,
@@ -53,48 +58,49 @@ class ExportData:
         source_state: Mapping[str, torch.Tensor],
         merged: Mapping[str, Callable[[torch.dtype], Iterator[torch.Tensor]]],
     ) -> None:
-        """`merged` gives the weights that an adapter has changed."""
+        """`names` is the result of `store_names`, and `merged` that of `Adapters.merged`."""
         self._store, self._names, self._merged = store, names, merged
         self._source_files, self._source_state = source_files, source_state
 
-    def verbatim_name(self, route: Route) -> str | None:
-        name = verbatim_name(route, self._store.layout, self._names)
+    def verbatim_name(self, mapping: TensorMapping) -> str | None:
+        name = verbatim_name(mapping, self._store.layout, self._names)
         return None if name in self._merged else name
 
-    def data(self, route: Route) -> Iterator[torch.Tensor]:
-        allocates = not self.verbatim_name(route)
-        for part in self._parts(route):
+    def data(self, mapping: TensorMapping) -> Iterator[torch.Tensor]:
+        """The bytes of the mapping's file tensors, as consecutive slices. See Note [Freed slices]."""
+        allocates = not self.verbatim_name(mapping)
+        for part in self._parts(mapping):
             yield part
             if allocates and part.nbytes >= 1 << 20:
                 trim_heap()
 
-    def _parts(self, route: Route) -> Iterator[torch.Tensor]:
-        trained = any(self._is_trainable(name) or name in self._merged for name in route.shapes)
-        if self._source_files and not trained and not self.verbatim_name(route):
-            for tensor in route.tensors:
+    def _parts(self, mapping: TensorMapping) -> Iterator[torch.Tensor]:
+        trained = any(self._spec(name).trainable or name in self._merged for name in mapping.shapes)
+        if self._source_files and not trained and not self.verbatim_name(mapping):
+            for tensor in mapping.tensors:
                 yield from self._source_files[tensor.name].slices(tensor.name)
-        elif route.conversion is None:
-            yield from self._read(next(iter(route.shapes)), route.tensors[0].dtype)
+        elif mapping.conversion is None:
+            yield from self._read(next(iter(mapping.shapes)), mapping.tensors[0].dtype)
         else:
-            dtypes = {tensor.dtype for tensor in route.tensors}
+            dtypes = {tensor.dtype for tensor in mapping.tensors}
             dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
-            parts = route.conversion.to_file({name: self._whole(name, dtype) for name in route.shapes})
-            for tensor, part in zip(route.tensors, parts, strict=True):
+            parts = mapping.conversion.to_file({name: self._read_whole(name, dtype) for name in mapping.shapes})
+            for tensor, part in zip(mapping.tensors, parts, strict=True):
                 yield part.to(tensor.dtype)
 
-    def _is_trainable(self, name: str) -> bool:
-        return self._store.layout.entries[self._names[name]].spec.trainable
+    def _spec(self, name: str) -> TensorSpec:
+        return self._store.layout.entries[self._names[name]].spec
 
     def _read(self, name: str, dtype: torch.dtype) -> Iterator[torch.Tensor]:
-        spec = self._store.layout.entries[self._names[name]].spec
+        spec = self._spec(name)
         if name in self._merged:
             return self._merged[name](dtype)
         if spec.name in self._source_state and not spec.trainable and spec.dtype != dtype:
             return (part.to("cpu", dtype) for part in flat_slices(self._source_state[spec.name]))
         return self._store.read(spec.name, dtype)
 
-    def _whole(self, name: str, dtype: torch.dtype) -> torch.Tensor:
-        whole = torch.empty(self._store.layout.entries[self._names[name]].spec.shape, dtype=dtype)
+    def _read_whole(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+        whole = torch.empty(self._spec(name).shape, dtype=dtype)
         start = 0
         for part in self._read(name, dtype):
             whole.view(-1)[start : start + part.numel()] = part
@@ -102,55 +108,38 @@ class ExportData:
         return whole
 
 
-def export(
-    folder: Path, routes: Sequence[Route], weights: ExportData, write_companions: Callable[[Path], None]
-) -> Export:
-    """See Note [Replacing a model]."""
-    checksums = _replace(folder, write_companions, lambda staging: _write_weights(staging, routes, weights))
-    held = ((weights.verbatim_name(route), route) for route in routes)
-    return Export(checksums, {name: [tensor.name for tensor in route.tensors] for name, route in held if name})
-
-
-def export_adapter(
-    folder: Path, groups: Sequence[TensorGroup], write_companions: Callable[[Path], None]
-) -> dict[str, str]:
-    """Gives the checksum of the weight file, by its name."""
-    return _replace(folder, write_companions, lambda staging: write_files(staging, {ADAPTER_WEIGHTS: groups}, 1))
-
-
-def _replace(
-    folder: Path, write_companions: Callable[[Path], None], write_weights: Callable[[Path], dict[str, str]]
-) -> dict[str, str]:
+@contextmanager
+def replacing(folder: Path) -> Iterator[Path]:
+    """Yields an empty staging folder, whose files then replace the model in `folder`. See Note [Replacing a model]."""
     staging = folder / _STAGING
     try:
         shutil.rmtree(staging, ignore_errors=True)
         staging.mkdir(parents=True)
-        write_companions(staging)
-        checksums = write_weights(staging)
+        yield staging
         for path in staging.rglob("*"):
             sync(path)
-        _publish(staging, folder, set(checksums))
+        _publish(staging, folder)
     except OSError as error:
         raise HorizonError(f"could not write the model to {folder}: {error.strerror or error}") from error
     finally:
         shutil.rmtree(staging, ignore_errors=True)
-    return checksums
 
 
-def _write_weights(staging: Path, routes: Sequence[Route], weights: ExportData) -> dict[str, str]:
-    groups = [TensorGroup(route.tensors, partial(weights.data, route)) for route in routes]
-    shards = shard(groups, SHARD_BYTES)
+def write_weights(staging: Path, mappings: Sequence[TensorMapping], weights: ExportReader) -> Export:
+    """Write model.safetensors, or shards and their index."""
+    groups = [TensorGroup(mapping.tensors, partial(weights.data, mapping)) for mapping in mappings]
+    shards, total_bytes = shard(groups, SHARD_BYTES), sum(group.size_bytes for group in groups)
     names = [WEIGHTS] if len(shards) == 1 else _unused_shard_names(staging.parent, len(shards))
     files = dict(zip(names, shards, strict=True))
     if len(files) > 1:
         weight_map = {tensor.name: name for name in files for group in files[name] for tensor in group.tensors}
-        index = {"metadata": {"total_size": sum(group.size_bytes for group in groups)}, "weight_map": weight_map}
+        index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
         (staging / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
-    # Weights that are there verbatim go straight from the store to the disk. Others take memory on each thread.
-    converted_bytes = sum(
-        group.size_bytes for route, group in zip(routes, groups, strict=True) if not weights.verbatim_name(route)
-    )
-    return write_files(staging, files, threads=8 if converted_bytes < 128 << 20 else 2)
+    # Verbatim weights go straight from the store to the disk. Converting the others takes memory on each thread.
+    verbatim = [(name, mapping) for mapping in mappings if (name := weights.verbatim_name(mapping))]
+    converted_bytes = total_bytes - sum(mapping.size_bytes for _, mapping in verbatim)
+    checksums = write_files(staging, files, threads=8 if converted_bytes < 128 << 20 else 2)
+    return Export(checksums, {name: [tensor.name for tensor in mapping.tensors] for name, mapping in verbatim})
 
 
 def _unused_shard_names(folder: Path, count: int) -> list[str]:
@@ -159,9 +148,11 @@ def _unused_shard_names(folder: Path, count: int) -> list[str]:
     return next(names for names in choices if not any((folder / name).exists() for name in names))
 
 
-def _publish(staging: Path, folder: Path, weight_files: set[str]) -> None:
+def _publish(staging: Path, folder: Path) -> None:
+    """Move in the shards, then the one file that makes loaders use them, then the rest. Then delete what is stale."""
+    weight_files = {path.name for path in staging.glob("*.safetensors")}
     switch = next((name for name in (WEIGHTS, ADAPTER_WEIGHTS) if name in weight_files), INDEX)
-    whole = switch != ADAPTER_WEIGHTS  # A model that lies beside an adapter may be its base.
+    is_model = switch != ADAPTER_WEIGHTS  # An adapter must leave the weights beside it, which may be its base.
     written = {path.relative_to(staging).as_posix() for path in staging.rglob("*") if path.is_file()}
     for name in weight_files - {switch}:
         (staging / name).replace(folder / name)
@@ -176,6 +167,6 @@ def _publish(staging: Path, folder: Path, weight_files: set[str]) -> None:
     sync(folder)
     stale = [*_ADAPTER_FILES, *(OVERRIDING_FILES if "tokenizer_config.json" in written else ())]
     for path in folder.iterdir():
-        if path.name not in written and ((whole and _WEIGHT_FILE.fullmatch(path.name)) or path.name in stale):
+        if path.name not in written and ((is_model and _WEIGHT_FILE.fullmatch(path.name)) or path.name in stale):
             path.unlink()
     sync(folder)

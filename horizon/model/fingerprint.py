@@ -5,15 +5,15 @@ their form in memory changes with transformers.
 """
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 import xxhash
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from horizon.model.conversion import Route
-from horizon.model.repository import Repository
-from horizon.store.files import FileTensor, bytes_of, flat_slices
+from horizon.model.conversion import TensorMapping
+from horizon.store.files import FileTensor, TensorFile, bytes_of, flat_slices
 
 _SAMPLED_TENSORS = 512
 _SAMPLED_ELEMENTS = 64
@@ -22,19 +22,26 @@ _ARCHITECTURE_KEYS = ("num_attention_heads", "num_experts_per_tok", "hidden_act"
 """Settings that change the mathematics but no shape. A whole config would differ between transformers versions."""
 
 
-def fingerprint_of_files(config: PreTrainedConfig, repository: Repository) -> str:
-    tensors, files = _by_name(repository.tensors()), repository.weights
-    samples = {
-        tensor.name: files[tensor.name].read(tensor.name, tensor.numel // 2, _SAMPLED_ELEMENTS).float()
-        for tensor in _sampled(tensors)
-    }
-    return _digest(config, tensors, samples)
-
-
-def fingerprint_of_model(config: PreTrainedConfig, routes: Sequence[Route], model: PreTrainedModel | None) -> str:
-    """A config without a model has no values to sample: its weights are the run's own."""
-    tensors = _by_name(tensor for route in routes for tensor in route.tensors)
-    return _digest(config, tensors, {} if model is None else dict(_model_samples(model, routes, _sampled(tensors))))
+def fingerprint(
+    config: PreTrainedConfig,
+    mappings: Sequence[TensorMapping],
+    files: Mapping[str, TensorFile],
+    state: Mapping[str, torch.Tensor],
+) -> str:
+    """Values are sampled from the `files` or from a model's `state` dict. A source that is a config has neither."""
+    tensors = sorted((tensor for mapping in mappings for tensor in mapping.tensors), key=lambda tensor: tensor.name)
+    sampled = set(tensors[:: math.ceil(len(tensors) / _SAMPLED_TENSORS) or 1])
+    text = config.get_text_config().to_dict()
+    rope = text.get("rope_parameters") or {}
+    architecture = [config.model_type, rope.get("rope_theta"), rope.get("factor"), *map(text.get, _ARCHITECTURE_KEYS)]
+    digest = xxhash.xxh3_128(json.dumps(architecture).encode())
+    digest.update(json.dumps([[tensor.name, tensor.shape] for tensor in tensors]).encode())
+    samples = dict(_model_samples(state, mappings, sampled)) if state else {}
+    for tensor in sampled if files else ():
+        samples[tensor.name] = files[tensor.name].read(tensor.name, tensor.numel // 2, _SAMPLED_ELEMENTS).float()
+    for name in sorted(samples):
+        digest.update(samples[name].numpy().tobytes())
+    return digest.hexdigest()
 
 
 def checksum_of_model(model: PreTrainedModel) -> str:
@@ -46,37 +53,16 @@ def checksum_of_model(model: PreTrainedModel) -> str:
     return checksum.hexdigest()
 
 
-def _by_name(tensors: Iterable[FileTensor]) -> list[FileTensor]:
-    return sorted(tensors, key=lambda tensor: tensor.name)
-
-
-def _sampled(tensors: Sequence[FileTensor]) -> set[FileTensor]:
-    stride = -(-len(tensors) // _SAMPLED_TENSORS)
-    return set(tensors[:: stride or 1])
-
-
 def _model_samples(
-    model: PreTrainedModel, routes: Sequence[Route], sampled: set[FileTensor]
+    state: Mapping[str, torch.Tensor], mappings: Sequence[TensorMapping], sampled: set[FileTensor]
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    state = model.state_dict()
-    for route in routes:
-        values = {name: state[name] for name in route.shapes}
-        if route.conversion is not None:
-            parts = route.conversion.to_file(values)
+    for mapping in mappings:
+        values = {name: state[name] for name in mapping.shapes}
+        if mapping.conversion is not None:
+            parts = mapping.conversion.to_file(values)
         else:
-            parts = values.popitem()[1].reshape(-1).split([tensor.numel for tensor in route.tensors])
-        for tensor, part in zip(route.tensors, parts, strict=True):
+            parts = values.popitem()[1].reshape(-1).split([tensor.numel for tensor in mapping.tensors])
+        for tensor, part in zip(mapping.tensors, parts, strict=True):
             if tensor in sampled:
                 middle = part.reshape(-1)[tensor.numel // 2 :][:_SAMPLED_ELEMENTS]
                 yield tensor.name, middle.to("cpu", torch.float32, copy=True)
-
-
-def _digest(config: PreTrainedConfig, tensors: Sequence[FileTensor], samples: Mapping[str, torch.Tensor]) -> str:
-    text = config.get_text_config().to_dict()
-    rope = text.get("rope_parameters") or {}
-    architecture = [config.model_type, rope.get("rope_theta"), rope.get("factor"), *map(text.get, _ARCHITECTURE_KEYS)]
-    digest = xxhash.xxh3_128(json.dumps(architecture).encode())
-    digest.update(json.dumps([[tensor.name, tensor.shape] for tensor in tensors]).encode())
-    for name in sorted(samples):
-        digest.update(samples[name].numpy().tobytes())
-    return digest.hexdigest()

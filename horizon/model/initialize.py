@@ -16,7 +16,10 @@ _CONSTANT_ELEMENTS = 1 << 16
 
 @torch.no_grad()
 def initialize(store: Store, build: Callable[[], PreTrainedModel], seed: int, device: torch.device) -> None:
-    """`build` gives a new fp32 skeleton. It is called here because constructors draw random numbers too."""
+    """Fill the store with random weights, drawn on `device` from `seed` alone.
+
+    `build` gives a new fp32 skeleton. It is called under the seed, because constructors draw random numbers too.
+    """
     on_gpu = device.type == "cuda"
     with torch.random.fork_rng(devices=[device] if on_gpu else [], device_type="cuda"):
         torch.default_generator.manual_seed(seed)
@@ -38,6 +41,7 @@ def _build_keeping_constants(build: Callable[[], PreTrainedModel]) -> tuple[PreT
 
     with nn.modules.module.register_module_parameter_registration_hook(keep):
         skeleton = build()
+    # A parameter whose version has advanced was written to after its constructor, so it is no such constant.
     names = {id(parameter): name for name, parameter in skeleton.named_parameters() if not parameter._version}
     now = ((id(getattr(module, attribute, None)), values) for (module, attribute), values in made.items())
     return skeleton, {names[key]: values for key, values in now if key in names}
@@ -48,44 +52,47 @@ def _initialize(
 ) -> None:
     _untie(skeleton)
     names = {id(tensor): name for name, tensor in skeleton.named_parameters() if name in store.layout.entries}
-    steps = list(_children_first(skeleton, skeleton, set()))
+    modules = list(_children_first(skeleton, skeleton, set()))
 
-    # A module may initialise its children's parameters again, as GPT-2's do. A dry run shows how long each is needed.
+    # A module may initialise its children's parameters again, as GPT-2's do. A dry run on the meta device finds the
+    # last module that writes each parameter, after which it can go to the store and be freed.
     touched: list[list[str]] = []
-    for owner, module in steps:
+    for owner, module in modules:
         versions = [(parameter, parameter._version) for parameter in module.parameters()]
         owner._init_weights(module)
         changed = [parameter for parameter, version in versions if parameter._version != version]
         touched.append([names[id(each)] for each in (*module.parameters(recurse=False), *changed) if id(each) in names])
-    last_step = {name: index for index, step_names in enumerate(touched) for name in step_names}
+    last_use = {name: index for index, module_names in enumerate(touched) for name in module_names}
 
     live: dict[str, torch.Tensor] = {}
-    for index, (owner, module) in enumerate(steps):
+    for index, (owner, module) in enumerate(modules):
         for name in touched[index]:
             if name not in live:
                 shape = store.layout.entries[name].spec.shape
-                live[name] = _replace(skeleton, name, torch.full(shape, torch.nan, dtype=torch.float32, device=device))
+                live[name] = _set_parameter(
+                    skeleton, name, torch.full(shape, torch.nan, dtype=torch.float32, device=device)
+                )
                 if name in constants:
                     live[name].copy_(constants[name])
         owner._init_weights(module)
-        for name in [name for name in live if last_step[name] == index]:
+        for name in [name for name in live if last_use[name] == index]:
             if live[name].sum().isnan():
                 raise UsageError(
                     f"{type(skeleton).__name__} has no initialisation for {name}: pass a model instead of its config"
                 )
-            _replace(skeleton, name, torch.empty_like(live[name], device="meta"))
+            _set_parameter(skeleton, name, torch.empty_like(live[name], device="meta"))
             write_tensors(store, {name: live.pop(name)})
-    buffers = (store.layout.entries.keys() & skeleton.state_dict().keys()) - last_step.keys()
+    buffers = (store.layout.entries.keys() & skeleton.state_dict().keys()) - last_use.keys()
     write_tensors(store, {name: skeleton.get_buffer(name) for name in buffers})
 
 
 def _untie(skeleton: PreTrainedModel) -> None:
-    """transformers ties after initialising, so the head's values never reach the embedding."""
+    """Separate tied parameters. transformers ties after initialising, so the embedding keeps its own values."""
     for name, first in store_names(skeleton).items():
         if name != first and skeleton.get_parameter_or_buffer(name).is_meta:
             module_name = name.rpartition(".")[0]
             if skeleton.get_submodule(module_name) is not skeleton.get_submodule(first.rpartition(".")[0]):
-                _replace(skeleton, name, torch.empty_like(skeleton.get_parameter(name)))
+                _set_parameter(skeleton, name, torch.empty_like(skeleton.get_parameter(name)))
 
 
 def _children_first(
@@ -101,7 +108,7 @@ def _children_first(
     yield owner, module
 
 
-def _replace(skeleton: PreTrainedModel, name: str, values: torch.Tensor) -> torch.Tensor:
+def _set_parameter(skeleton: PreTrainedModel, name: str, values: torch.Tensor) -> torch.Tensor:
     module_name, _, attribute = name.rpartition(".")
     parameter = nn.Parameter(values, requires_grad=False)
     setattr(skeleton.get_submodule(module_name), attribute, parameter)

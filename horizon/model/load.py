@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from horizon.errors import UsageError
 from horizon.machine import usable_cores
-from horizon.model.conversion import Route, store_names
+from horizon.model.conversion import TensorMapping, store_names
 from horizon.store import Store
 from horizon.store.files import (
     SLICE_ELEMENTS,
@@ -30,7 +30,7 @@ _THREADS = 8
 
 
 class _SliceWriter(threading.local):
-    """Moves slices into the store through buffers that each thread reuses. See Note [Freed slices]."""
+    """Writes slices of tensors into the store, through buffers that each thread reuses. See Note [Freed slices]."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -41,49 +41,56 @@ class _SliceWriter(threading.local):
             part = self._buffer(torch.float32)[: part.numel()].copy_(part)
         self._store.write(name, part, start)
 
-    def copy(self, name: str, offset: int, file: TensorFile, tensor: FileTensor, start: int) -> None:
+    def copy_from_file(self, name: str, offset: int, file: TensorFile, tensor: FileTensor, start: int) -> None:
         part = self._buffer(tensor.dtype)[: tensor.numel - start]
         file.read_into(tensor.name, part, start)
         self.write(name, part, offset + start)
 
 
 def load_files(
-    store: Store, skeleton: PreTrainedModel, routes: Sequence[Route], files: Mapping[str, TensorFile]
+    store: Store, skeleton: PreTrainedModel, mappings: Sequence[TensorMapping], files: Mapping[str, TensorFile]
 ) -> None:
+    """Fill the store from safetensors files. `files` gives the file of each tensor, by name."""
     names = store_names(skeleton)
 
-    def convert(route: Route) -> dict[str, torch.Tensor]:
-        assert route.conversion is not None
-        tensors = [files[tensor.name].read(tensor.name).view(tensor.shape) for tensor in route.tensors]
-        return route.conversion.to_memory(tensors)
+    def convert(mapping: TensorMapping) -> dict[str, torch.Tensor]:
+        assert mapping.conversion is not None
+        tensors = [files[tensor.name].read(tensor.name).view(tensor.shape) for tensor in mapping.tensors]
+        return mapping.conversion.to_memory(tensors)
 
-    def slices(name: str, route: Route) -> Iterator[torch.Tensor]:
-        if route.conversion is not None:
-            return flat_slices(convert(route)[name])
-        return (part for tensor in route.tensors for part in files[tensor.name].slices(tensor.name))
+    def slices(name: str, mapping: TensorMapping) -> Iterator[torch.Tensor]:
+        if mapping.conversion is not None:
+            return flat_slices(convert(mapping)[name])
+        return (part for tensor in mapping.tensors for part in files[tensor.name].slices(tensor.name))
 
-    by_name: dict[str, tuple[str, Route]] = {}
-    for route in routes:
-        for name in route.shapes.keys() & names.keys():
-            first = by_name.setdefault(names[name], (name, route))
-            if first != (name, route):
-                _check_tie(first[0], slices(*first), name, slices(name, route))
+    # The mapping that fills each of the store's tensors. Files may hold a tied tensor twice, and must then agree.
+    by_name: dict[str, tuple[str, TensorMapping]] = {}
+    for mapping in mappings:
+        for name in mapping.shapes.keys() & names.keys():
+            first = by_name.setdefault(names[name], (name, mapping))
+            if first != (name, mapping):
+                _check_tie(first[0], slices(*first), name, slices(name, mapping))
 
     tasks = []
-    for name, (_, route) in by_name.items():
+    for name, (_, mapping) in by_name.items():
         offset = 0
-        for tensor in route.tensors if route.conversion is None else ():
+        for tensor in mapping.tensors if mapping.conversion is None else ():
             starts = range(0, tensor.numel, SLICE_ELEMENTS)
             tasks += [(name, offset, files[tensor.name], tensor, start) for start in starts]
             offset += tensor.numel
-    _in_threads(store, _SliceWriter.copy, tasks)
-    for route in routes:
-        if route.conversion is not None:
-            write_tensors(store, {names[name]: tensor for name, tensor in convert(route).items() if name in names})
-    _fill_absent_buffers(store, skeleton, set(by_name))
+    _in_threads(store, _SliceWriter.copy_from_file, tasks)
+    for mapping in mappings:
+        if mapping.conversion is not None:
+            write_tensors(store, {names[name]: tensor for name, tensor in convert(mapping).items() if name in names})
+    if absent := [name for name in dict.fromkeys(names.values()) if name not in by_name]:
+        logger.warning(
+            "The weights lack %d buffers, such as %s. They get their initial values.", len(absent), absent[0]
+        )
+        write_tensors(store, {name: skeleton.get_buffer(name) for name in absent})
 
 
 def load_model(store: Store, skeleton: PreTrainedModel, model: PreTrainedModel) -> None:
+    """Fill the store from a model in memory, on any device."""
     state, names = model.state_dict(), store_names(skeleton)
     for name, first in names.items():
         if state[name].data_ptr() != state[first].data_ptr():
@@ -92,17 +99,14 @@ def load_model(store: Store, skeleton: PreTrainedModel, model: PreTrainedModel) 
 
 
 def write_tensors(store: Store, tensors: Mapping[str, torch.Tensor]) -> None:
-    """Write whole tensors, from any device. Those on the host take a thread for each slice."""
+    """Write whole tensors into the store, from any device. Those on the host are written by several threads."""
+    tasks = []
     for name, tensor in tensors.items():
-        if not tensor.is_cpu:
+        if tensor.is_cpu:
+            tasks += [(name, part, index * SLICE_ELEMENTS) for index, part in enumerate(flat_slices(tensor))]
+        else:
             store.write(name, tensor)
-    tasks = (
-        (name, part, index * SLICE_ELEMENTS)
-        for name, tensor in tensors.items()
-        if tensor.is_cpu
-        for index, part in enumerate(flat_slices(tensor))
-    )
-    _in_threads(store, _SliceWriter.write, list(tasks))
+    _in_threads(store, _SliceWriter.write, tasks)
 
 
 def _in_threads(store: Store, method: Callable[..., None], tasks: Sequence[tuple]) -> None:
@@ -121,12 +125,3 @@ def _check_tie(name: str, parts: Iterator[torch.Tensor], other: str, other_parts
                 f"the config ties {other} to {name}, but the weights hold different values for them: "
                 f"set tie_word_embeddings to false in the model's config"
             )
-
-
-def _fill_absent_buffers(store: Store, skeleton: PreTrainedModel, filled: set[str]) -> None:
-    absent = [name for name in dict.fromkeys(store_names(skeleton).values()) if name not in filled]
-    if absent:
-        logger.warning(
-            "The weights lack %d buffers, such as %s. They get their initial values.", len(absent), absent[0]
-        )
-        write_tensors(store, {name: skeleton.get_buffer(name) for name in absent})

@@ -20,7 +20,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoProcessor, AutoTokenize
 from transformers.utils import has_file
 
 from horizon.errors import HorizonError, UsageError
-from horizon.store.files import DamagedFileError, FileTensor, TensorFile, in_parallel
+from horizon.store.files import DamagedFileError, TensorFile, in_parallel
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
-_COMPANION_PATTERNS = (
+_AUXILIARY_PATTERNS = (
     *("config.json", "generation_config.json", "LICENSE*", "NOTICE*"),
     *(*_TOKENIZER_FILES, "special_tokens_map.json", "added_tokens.json", "vocab.txt", "merges.txt"),
     *("*.model", "tokenizer.model.v*", "*.tiktoken", "*.spm"),
@@ -37,7 +37,7 @@ _COMPANION_PATTERNS = (
 
 
 class Repository:
-    """A folder or a Hub id. A Hub model is pinned to the commit that its config came from."""
+    """A model's folder, or its repository on the Hub, which is pinned to the commit that the config came from."""
 
     def __init__(self, name: str, revision: str | None, trust_remote_code: bool) -> None:
         self.name = name
@@ -52,8 +52,8 @@ class Repository:
             raise UsageError(f"the folder {name!r} has no config.json: give the folder of a whole Hugging Face model")
 
     @classmethod
-    def behind(cls, config: PreTrainedConfig, trust_remote_code: bool) -> "Repository | None":
-        """Where a config was loaded from, if that is still on this machine."""
+    def of_config(cls, config: PreTrainedConfig, trust_remote_code: bool) -> "Repository | None":
+        """The repository that a config was loaded from, if that is still on this machine."""
         name, commit = str(config.name_or_path), getattr(config, "_commit_hash", None)
         try:
             found = name and (
@@ -84,10 +84,11 @@ class Repository:
             cause = "has no config.json on the Hub: check that the name is a whole transformers model's"
         raise UsageError(f"{subject} {cause}")
 
-    def _file(self, name: str) -> Path | None:
+    def _fetch(self, name: str) -> Path | None:
+        """The local path of a file, downloaded if need be, or None if the model has no such file."""
         path = self.folder / name
         if self.on_hub and not path.is_file():
-            # A name that the commit is known to lack gives a marker here, and needs no request.
+            # The Hub's cache also records which files a commit lacks, which saves a request.
             if try_to_load_from_cache(self.name, name, revision=self._revision) is not None:
                 return None
             try:
@@ -102,7 +103,7 @@ class Repository:
         location = self.name if self.on_hub else str(self.folder)
         return auto_class.from_pretrained(location, revision=self._revision, trust_remote_code=self._trust_remote_code)
 
-    def _json(self, name: str) -> dict[str, Any]:
+    def _read_json(self, name: str) -> dict[str, Any]:
         try:
             content = json.loads((self.folder / name).read_bytes())
         except (OSError, ValueError) as error:
@@ -112,7 +113,7 @@ class Repository:
         return content
 
     def read_config(self) -> PreTrainedConfig:
-        settings = self._json("config.json")
+        settings = self._read_json("config.json")
         model_type = str(settings.get("model_type"))
         if model_type not in CONFIG_MAPPING:
             if "auto_map" not in settings:
@@ -127,10 +128,10 @@ class Repository:
             raise UsageError(f"config.json of {self.name!r} is not valid: {first_paragraph(error)}") from error
 
     def read_processor(self, with_images: bool) -> Any:
-        if not any(map(self._file, _TOKENIZER_FILES)):
+        if not any(map(self._fetch, _TOKENIZER_FILES)):
             return None
         try:
-            if with_images and any(map(self._file, _PROCESSOR_FILES)):
+            if with_images and any(map(self._fetch, _PROCESSOR_FILES)):
                 try:
                     return self._from_pretrained(AutoProcessor)
                 except ImportError as error:
@@ -144,30 +145,27 @@ class Repository:
     def check_weights(self) -> None:
         """Refuse a model with no safetensors. Weights on this machine are opened, so their headers are checked too."""
         local = (self.folder / WEIGHTS).is_file()
-        if not (local or self._file(INDEX) or (self.on_hub and has_file(self.name, WEIGHTS, revision=self._revision))):
+        if not (local or self._fetch(INDEX) or (self.on_hub and has_file(self.name, WEIGHTS, revision=self._revision))):
             raise UsageError(
                 f"{self.name!r} has no {WEIGHTS} or {INDEX}: convert its weights with from_pretrained and "
                 f"save_pretrained, or pass the loaded model to Trainer"
             )
         if not self.on_hub:
-            _ = self.weights, self.companions
+            _ = self.weights, self.auxiliary_files  # Reading these checks them.
 
     @cached_property
     def weights(self) -> dict[str, TensorFile]:
         """The open file of each tensor. Holding them open lets an export replace the files that it copies from."""
         names = [WEIGHTS]
-        if not (self.folder / WEIGHTS).is_file() and self._file(INDEX):
-            weight_map = self._json(INDEX).get("weight_map")
+        if not (self.folder / WEIGHTS).is_file() and self._fetch(INDEX):
+            weight_map = self._read_json(INDEX).get("weight_map")
             if not isinstance(weight_map, dict):
                 raise UsageError(f"{INDEX} of {self.name!r} has no weight_map: restore the file")
             names = sorted(set(map(str, weight_map.values())))
         return {name: file for file in in_parallel(self._open, names, threads=4) for name in file.tensors}
 
-    def tensors(self) -> list[FileTensor]:
-        return [file.tensors[name] for name, file in self.weights.items()]
-
     def _open(self, name: str) -> TensorFile:
-        path = self._file(name)
+        path = self._fetch(name)
         if path is None:
             raise UsageError(f"{self.name!r} lacks the weight file {name!r}: download or copy the model again")
         try:
@@ -176,15 +174,15 @@ class Repository:
             raise UsageError(f"in {self.name!r}, {error}: download or copy the model again") from error
 
     @cached_property
-    def companions(self) -> dict[str, bytes]:
-        """The config, tokenizer and processor files. Of a Hub model, those that loading the processor has fetched."""
-        settings = self._json("config.json")
+    def auxiliary_files(self) -> dict[str, bytes]:
+        """The config, tokenizer and processor files, by name. Of a Hub model, only those that have been downloaded."""
+        settings = self._read_json("config.json")
         for name in ("generation_config.json", *(_PROCESSOR_FILES if "vision_config" in settings else ())):
-            self._file(name)
-        patterns = (*_COMPANION_PATTERNS, *(["*.py"] if self._trust_remote_code else []))
+            self._fetch(name)
+        patterns = (*_AUXILIARY_PATTERNS, *(["*.py"] if self._trust_remote_code else []))
         paths = [path for pattern in patterns for path in self.folder.glob(pattern) if path.is_file()]
         if self.folder / "generation_config.json" in paths:
-            self._json("generation_config.json")  # Export edits it, and that is too late to find it broken.
+            self._read_json("generation_config.json")  # Refuse a broken file now, not when the export edits it.
         return {path.relative_to(self.folder).as_posix(): path.read_bytes() for path in paths}
 
 

@@ -1,4 +1,4 @@
-"""The Hugging Face model with no weights: parameters on `meta`, buffers real."""
+"""The skeleton: a transformers model with no weights. Its parameters are on the meta device, and its buffers real."""
 
 import copy
 import re
@@ -29,7 +29,7 @@ def vision_tower(model: PreTrainedModel) -> torch.nn.Module:
 
 
 def freeze(model: PreTrainedModel, names: Collection[str], patterns: Collection[str]) -> None:
-    """A tied parameter is frozen by either of its names."""
+    """Freeze the parameters that have these names or match these patterns. A tied one goes by any of its names."""
     tensors = model.state_dict(keep_vars=True)
     chosen = tensors.keys() & names
     for pattern in patterns:

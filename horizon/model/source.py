@@ -1,4 +1,4 @@
-"""The model that a run starts from: it fills the store, and gives exports their form."""
+"""The model that a run starts from. It fills the store, and exports keep its tensor names, dtypes and other files."""
 
 import copy
 import json
@@ -16,23 +16,30 @@ from transformers.dynamic_module_utils import custom_object_save
 from horizon.config import TrainingArguments
 from horizon.errors import HorizonError, UsageError
 from horizon.model.adapters import Adapters
-from horizon.model.checks import check_config, check_model, check_routes
-from horizon.model.conversion import Route, find_routes, store_names, usual_file_tensors
-from horizon.model.export import OVERRIDING_FILES, ExportData, export, export_adapter, verbatim_name
-from horizon.model.fingerprint import checksum_of_model, fingerprint_of_files, fingerprint_of_model
+from horizon.model.checks import check_config, check_mappings, check_model
+from horizon.model.conversion import TensorMapping, default_file_tensors, find_mappings, store_names
+from horizon.model.export import (
+    ADAPTER_WEIGHTS,
+    OVERRIDING_FILES,
+    ExportReader,
+    replacing,
+    verbatim_name,
+    write_weights,
+)
+from horizon.model.fingerprint import checksum_of_model, fingerprint
 from horizon.model.initialize import initialize
 from horizon.model.load import load_files, load_model
 from horizon.model.repository import Repository, first_paragraph
 from horizon.model.skeleton import build_skeleton, is_vision_language
 from horizon.store import Layout, Store
-from horizon.store.files import DamagedFileError, Export, flat_slices
+from horizon.store.files import DamagedFileError, Export, TensorFile, flat_slices, write_files
 
 
-class _Form(NamedTuple):
-    """A skeleton, and the routes between its tensors and those in files."""
+class _FileForm(NamedTuple):
+    """How the model is kept in files: a skeleton, and the mappings between its tensors and the files'."""
 
     skeleton: PreTrainedModel
-    routes: list[Route]
+    mappings: list[TensorMapping]
 
 
 class _GivenModel:
@@ -68,7 +75,10 @@ class _GivenModel:
 
 
 class Source:
-    """A Hub id, a folder, a model in memory or a config. Constructing it reads no weights."""
+    """The model that a run starts from: a Hub id, a folder, a model in memory or a config.
+
+    Constructing it reads no weights. The properties that download or read files are cached on first use.
+    """
 
     def __init__(
         self,
@@ -80,13 +90,13 @@ class Source:
         self._given_processor = processing_class
         self._processor_as_loaded: object = None
         self._model: _GivenModel | None = None
-        self._files: Repository | None = None
-        self._forms: dict[torch.dtype, _Form] = {}
+        self._repository: Repository | None = None
+        self._file_forms: dict[torch.dtype, _FileForm] = {}
         self.frozen: frozenset[str] = frozenset()
         """The parameters of a model in memory that need no gradient."""
         if isinstance(model, str | os.PathLike):
-            self._files = Repository(os.fspath(model), args.model_revision, args.trust_remote_code)
-            self.config = self._files.read_config()
+            self._repository = Repository(os.fspath(model), args.model_revision, args.trust_remote_code)
+            self.config = self._repository.read_config()
         elif isinstance(model, PreTrainedConfig):
             self.config = copy.deepcopy(model)
         elif isinstance(model, PreTrainedModel):
@@ -98,35 +108,35 @@ class Source:
                 f"model is a {type(model).__name__}: pass a Hub id, a folder, a PreTrainedModel or a config"
             )
         check_config(self.config)
-        if self._files is not None:
-            self._files.check_weights()
+        if self._repository is not None:
+            self._repository.check_weights()
         elif isinstance(model, PreTrainedModel) and any(parameter.is_meta for parameter in model.parameters()):
             raise UsageError("the model has parameters on the meta device: pass its folder, its Hub id or its config")
 
     @property
     def folder(self) -> Path | None:
         """Where the weights lie, if they come from files."""
-        return None if self._files is None else self._files.folder
+        return None if self._repository is None else self._repository.folder
 
     @cached_property
     def processor(self) -> Any:
         """The tokenizer or the processor, or None. A model in memory uses that of the place it was loaded from."""
         if self._given_processor is not None:
             return self._given_processor
-        repository = self._files or Repository.behind(self.config, self._args.trust_remote_code)
+        repository = self._repository or Repository.of_config(self.config, self._args.trust_remote_code)
         processor = None if repository is None else repository.read_processor(is_vision_language(self.config))
-        self._processor_as_loaded = _settings_of(processor)
+        self._processor_as_loaded = _tokenizer_settings(processor)
         return processor
 
     def load(self, store: Store, device: torch.device | str) -> None:
         """Fill the store's weights. `device` is where random weights are drawn."""
-        # Finding the routes now refuses a model that could not be saved before any training is spent on it.
-        skeleton, routes = self._form(store.layout)
-        if self._files is not None:
+        # This also refuses a model that could not be exported, before any training is spent on it.
+        skeleton, mappings = self._file_form(store.layout)
+        if self._repository is not None:
             try:
-                load_files(store, skeleton, routes, self._files.weights)
+                load_files(store, skeleton, mappings, self._repository.weights)
             except (DamagedFileError, OSError) as error:
-                raise HorizonError(f"could not read the weights of {self._files.name!r}: {error}") from error
+                raise HorizonError(f"could not read the weights of {self._repository.name!r}: {error}") from error
         elif self._model is not None:
             load_model(store, skeleton, self._model.get())
         else:
@@ -138,7 +148,7 @@ class Source:
         Exports and the fingerprint then no longer depend on the model. A further `load` does: see `check_loadable`.
         """
         if self._model is not None:
-            _ = self.fingerprint  # Caches it, and the routes with it, while the model can still be read.
+            _ = self.fingerprint  # Caches it, and the file form with it, while the model can still be read.
             self._model.release(layout)
 
     def check_loadable(self) -> None:
@@ -154,83 +164,83 @@ class Source:
         merged: Adapters | None = None,
     ) -> Export:
         """Write the store's weights, with any `merged` adapters, as a Hugging Face model in the source's form."""
-        skeleton, routes = self._form(store.layout)
-        files = {} if self._files is None else self._files.weights
-        state = {} if self._model is None else self._model.tensors
-        weights = ExportData(store, store_names(skeleton), files, state, merged.merged(store) if merged else {})
-
-        def write_companions(staging: Path) -> None:
+        skeleton, mappings = self._file_form(store.layout)
+        weights = ExportReader(store, store_names(skeleton), *self._originals(), merged.merged(store) if merged else {})
+        with replacing(Path(folder)) as staging:
             self._write_config_and_processor(staging, skeleton)
             self._write_generation_config(staging / "generation_config.json", stop_token_ids)
-
-        return export(Path(folder), routes, weights, write_companions)
+            return write_weights(staging, mappings, weights)
 
     def export_adapters(self, store: Store, folder: Path, adapters: Adapters) -> Export:
         """Write the adapters alone, as peft does, with the tokenizer."""
-        base = self._files.name if self._files is not None else self.config.name_or_path or None
-
-        def write_companions(staging: Path) -> None:
-            self._write_config_and_processor(staging, self._form(store.layout).skeleton)
+        base = self._repository.name if self._repository is not None else self.config.name_or_path or None
+        with replacing(folder) as staging:
+            self._write_config_and_processor(staging, self._file_form(store.layout).skeleton)
             for name in ("config.json", "generation_config.json"):
                 (staging / name).unlink(missing_ok=True)
             adapters.write_config(staging, base, self._args.model_revision)
-
-        checksums = export_adapter(folder, adapters.groups(store), write_companions)
+            checksums = write_files(staging, {ADAPTER_WEIGHTS: adapters.groups(store)}, threads=1)
         return Export(checksums, {}, self.reloaded(store.layout, adapters))
 
     def reloaded(self, layout: Layout, adapters: Adapters) -> frozenset[str]:
-        """What a checkpoint of adapters leaves out. Weights drawn for a config would differ on another device."""
+        """The frozen weights, which a LoRA checkpoint leaves out and a resumed run loads from the source again.
+
+        A config has none: its random weights would differ on another device, so the checkpoint must hold them.
+        """
         return frozenset(layout.entries.keys() - adapters.names if self._has_weights else ())
 
     def export_bytes(self, layout: Layout) -> int:
         """The size of an export's weights. This also checks the source's headers against the model."""
-        return sum(tensor.size_bytes for route in self._form(layout).routes for tensor in route.tensors)
+        return sum(mapping.size_bytes for mapping in self._file_form(layout).mappings)
 
     def verbatim_bytes(self, layout: Layout) -> int:
         """How much of the store's weights an export holds bit for bit, which a checkpoint need not write again."""
-        skeleton, routes = self._form(layout)
+        skeleton, mappings = self._file_form(layout)
         names = store_names(skeleton)
-        held = {verbatim_name(route, layout, names): route for route in routes}
-        return sum(tensor.size_bytes for name, route in held.items() if name for tensor in route.tensors)
+        verbatim = {verbatim_name(mapping, layout, names): mapping for mapping in mappings}
+        return sum(mapping.size_bytes for name, mapping in verbatim.items() if name)
 
     @cached_property
     def fingerprint(self) -> str:
-        """What tells a checkpoint that this is the model it was made from."""
-        if self._files is not None:
-            return fingerprint_of_files(self.config, self._files)
-        return fingerprint_of_model(self.config, self._form_in(torch.float32).routes, self._model and self._model.get())
+        """A digest of the model. A checkpoint resumes only with a source that has the same one."""
+        return fingerprint(self.config, self._file_form_in(torch.float32).mappings, *self._originals())
+
+    def _originals(self) -> tuple[dict[str, TensorFile], dict[str, torch.Tensor]]:
+        """The source's own tensors by name: in files, and in memory. At most one of the two is filled."""
+        return self._repository.weights if self._repository else {}, self._model.tensors if self._model else {}
 
     @property
     def _has_weights(self) -> bool:
-        return self._files is not None or self._model is not None
+        return self._repository is not None or self._model is not None
 
     def _build(self, dtype: torch.dtype) -> PreTrainedModel:
         return build_skeleton(self.config, dtype, trust_remote_code=self._args.trust_remote_code)
 
-    def _form(self, layout: Layout) -> _Form:
+    def _file_form(self, layout: Layout) -> _FileForm:
         if self._has_weights:
-            return self._form_in(torch.float32)  # Their tensors have dtypes of their own.
+            return self._file_form_in(torch.float32)  # The dtypes then come from the weights, not the skeleton.
         in_bf16 = any(entry.spec.dtype == torch.bfloat16 for entry in layout.entries.values())
-        return self._form_in(self.config.dtype or (torch.bfloat16 if in_bf16 else torch.float32))
+        return self._file_form_in(self.config.dtype or (torch.bfloat16 if in_bf16 else torch.float32))
 
-    def _form_in(self, dtype: torch.dtype) -> _Form:
-        if dtype not in self._forms:
+    def _file_form_in(self, dtype: torch.dtype) -> _FileForm:
+        if dtype not in self._file_forms:
             with torch.random.fork_rng(devices=[]):
                 skeleton = self._build(dtype)
             if (model := self._model and self._model.get()) is not None:
                 check_model(skeleton, model)
-            tensors = self._files.tensors() if self._files is not None else usual_file_tensors(skeleton, model)
-            routes = find_routes(skeleton, tensors)
-            check_routes(skeleton, routes)
-            self._forms[dtype] = _Form(skeleton, routes)
-        return self._forms[dtype]
+            in_files = [file.tensors[name] for name, file in self._originals()[0].items()]
+            mappings = find_mappings(skeleton, in_files if self._repository else default_file_tensors(skeleton, model))
+            check_mappings(skeleton, mappings)
+            self._file_forms[dtype] = _FileForm(skeleton, mappings)
+        return self._file_forms[dtype]
 
     def _write_config_and_processor(self, folder: Path, skeleton: PreTrainedModel) -> None:
+        """Copy the source's files where possible. A tokenizer that the run changed or was given is saved anew."""
         processor = self.processor
-        as_in_files = self._files is not None and _settings_of(processor) == self._processor_as_loaded
-        if self._files is not None:
-            for name, content in self._files.companions.items():
-                if as_in_files or name not in OVERRIDING_FILES:
+        unchanged = self._repository is not None and _tokenizer_settings(processor) == self._processor_as_loaded
+        if self._repository is not None:
+            for name, content in self._repository.auxiliary_files.items():
+                if unchanged or name not in OVERRIDING_FILES:
                     (folder / name).parent.mkdir(exist_ok=True)
                     (folder / name).write_bytes(content)
         else:
@@ -240,7 +250,7 @@ class Source:
             if skeleton.is_remote_code():
                 custom_object_save(skeleton, folder, config=config)
             config.save_pretrained(folder)
-        if processor is not None and not as_in_files:
+        if processor is not None and not unchanged:
             try:
                 processor.save_pretrained(folder)
             except Exception as error:  # The tokenizers library reports a full disk with a plain Exception.
@@ -251,7 +261,7 @@ class Source:
     def _write_generation_config(self, path: Path, stop_token_ids: Iterable[int]) -> None:
         defaults = GenerationConfig.from_model_config(self.config)
         if not path.exists():
-            # Unlike save_pretrained, this takes the settings as they are: a released model's may fail its checks.
+            # Not save_pretrained, which validates the settings: those of some published models fail its checks.
             settings = getattr(self._model, "generation_config", None) or defaults
             settings.to_json_file(path, use_diff=True, keys_to_pop=["compile_config"])
         content = json.loads(path.read_bytes())
@@ -267,8 +277,8 @@ def _rounds(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
     return dtype != tensor.dtype and not all(part.to(dtype).to(part.dtype).equal(part) for part in flat_slices(tensor))
 
 
-def _settings_of(processor: Any) -> object:
-    """What a run may change in a tokenizer or a processor."""
+def _tokenizer_settings(processor: Any) -> object:
+    """A snapshot of what a run may change in a tokenizer or a processor."""
     if processor is None:
         return None
     tokenizer = getattr(processor, "tokenizer", processor)

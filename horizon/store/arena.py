@@ -17,7 +17,7 @@ _TOUCH_BYTES = 64 << 20
 
 
 class Arena:
-    """Zeroed bytes on huge pages. The mapping lives as long as any view of `bytes` does."""
+    """One flat allocation of zeroed host memory, on huge pages. It lives as long as any view of `bytes` does."""
 
     def __init__(self, size_bytes: int, *, pinned: bool = False) -> None:
         self.bytes = mapped(mmap.mmap(-1, max(size_bytes, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))[:size_bytes]
@@ -29,10 +29,9 @@ class Arena:
 
     def _pin(self) -> None:
         """Lock the pages, so that copies to and from a GPU are direct and asynchronous."""
-        # CUDA keeps a failure as the calling thread's last error, where torch's next kernel launch would find it.
-        with ThreadPoolExecutor(
-            1, initializer=torch.cuda.set_device, initargs=(torch.cuda.current_device(),)
-        ) as thread:
+        # On a thread of its own: CUDA keeps a failure as that thread's last error, and torch's next launch would raise.
+        device = torch.cuda.current_device()
+        with ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(device,)) as thread:
             status = thread.submit(_register, self.bytes).result()
         if status:
             _warn_unpinned(status)
@@ -42,6 +41,7 @@ class Arena:
 
 
 def mapped(mapping: mmap.mmap) -> torch.Tensor:
+    """The mapping as a tensor of bytes, on huge pages and hidden from forked children."""
     # Both are advice that a kernel may lack. A forked child, such as a tokenising worker, has no use for the
     # store, and sharing it copy-on-write would make the next update duplicate every page.
     for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):

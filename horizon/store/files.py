@@ -6,9 +6,9 @@ memory by 1.3 GiB (mmap backend) or 0.8 GiB (pread backend, which reads whole te
 needs all of a file's tensors in memory to write it. The store leaves no room for such copies.
 
 Note [Freed slices]
-Once glibc has seen a large block freed, it serves that size from each thread's heap, where torch's aligned blocks
-seldom fit the holes that earlier ones left. A few threads that allocate slice after slice so hold close to a
-gigabyte. They either reuse one buffer or call `trim_heap`.
+After a large block is freed, glibc serves that size from each thread's heap instead of mmap. Torch's aligned blocks
+seldom fit the holes that earlier ones left there, so a few threads that allocate one slice after another come to hold
+almost a gigabyte. Code that loops over slices must either reuse a `slice_buffer` or call `trim_heap`.
 """
 
 import ctypes
@@ -62,17 +62,17 @@ Result = TypeVar("Result")
 
 
 class DamagedFileError(Exception):
-    """A file is not what its header or its checksum says."""
+    """A file that does not match its header or its checksum."""
 
 
 @dataclass(frozen=True)
 class FileTensor(TensorHeader):
-    """Under the name, and in the dtype, that a file gives it."""
+    """A tensor as a safetensors header lists it. Its name and dtype may differ from those in the model."""
 
 
 @dataclass(frozen=True)
 class TensorGroup:
-    """Tensors that lie side by side in one file. `data` yields their bytes in order, cut anywhere."""
+    """Tensors that are written side by side in one file. `data` yields their bytes in order, in slices of any size."""
 
     tensors: Sequence[FileTensor]
     data: Callable[[], Iterable[torch.Tensor]]
@@ -84,14 +84,14 @@ class TensorGroup:
 
 @dataclass(frozen=True)
 class Export:
-    """What an exported model holds, so that a checkpoint need neither hash nor write it again."""
+    """A record of what an export wrote, so that a checkpoint need neither hash nor write it again."""
 
     checksums: dict[str, str]
-    """By the name of each weight file."""
+    """The checksum of each weight file, by its name."""
     verbatim: dict[str, list[str]]
-    """For each weight that is there bit for bit, the file tensors that make it up when laid end to end."""
+    """For each weight that was written bit for bit, the file tensors that make it up when laid end to end."""
     in_source: frozenset[str] = frozenset()
-    """The weights that are not there, and that a resumed run loads from its source again."""
+    """The weights that were left out, and that a resumed run loads from its source again."""
 
 
 class TensorFile:
@@ -154,17 +154,17 @@ class TensorFile:
         self.read_into(name, out, start)
         return out
 
-    def slices(self, name: str) -> Iterator[torch.Tensor]:
+    def slices(self, name: str, checksum: xxhash.xxh3_64 | None = None) -> Iterator[torch.Tensor]:
         """The tensor as consecutive flat slices, each of which overwrites the last."""
         tensor = self.tensors[name]
         buffer = slice_buffer(tensor.dtype)
         for start in range(0, tensor.numel, SLICE_ELEMENTS):
-            self.read_into(name, part := buffer[: tensor.numel - start], start)
+            self.read_into(name, part := buffer[: tensor.numel - start], start, checksum)
             yield part
 
 
 def slice_buffer(dtype: torch.dtype) -> torch.Tensor:
-    """Room for one slice, from outside the heap. See Note [Freed slices]."""
+    """A buffer for one slice, mapped outside the heap. See Note [Freed slices]."""
     mapping = mmap.mmap(-1, SLICE_ELEMENTS * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     return torch.frombuffer(mapping, dtype=dtype)
 
@@ -193,7 +193,7 @@ def write_file(path: Path, groups: Sequence[TensorGroup]) -> str:
 
 
 class _Writer:
-    """Appends and hashes. The disk works while the bytes come, and the page cache never holds much of the file."""
+    """Appends to a file and hashes it. It starts writeback early and syncs often, to keep the page cache small."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
@@ -209,14 +209,14 @@ class _Writer:
             if self.written_bytes - self._synced_bytes >= _DIRTY_LIMIT_BYTES:
                 self.sync()
             elif self.written_bytes - self._started_bytes >= _WRITEBACK_BYTES:
-                self._release(self._started_bytes)
+                self._start_writeback(self._started_bytes)
 
     def sync(self) -> None:
         os.fsync(self._descriptor)
-        self._release(self._synced_bytes)
+        self._start_writeback(self._synced_bytes)
         self._synced_bytes = self.written_bytes
 
-    def _release(self, start: int) -> None:
+    def _start_writeback(self, start: int) -> None:
         # Linux starts writing the range's dirty pages, without waiting for them, and drops its clean ones.
         if hasattr(os, "posix_fadvise"):
             os.posix_fadvise(self._descriptor, start, self.written_bytes - start, os.POSIX_FADV_DONTNEED)
@@ -238,7 +238,10 @@ def shard(groups: Iterable[TensorGroup], limit_bytes: int) -> list[list[TensorGr
 
 
 def write_files(folder: Path, shards: Mapping[str, Sequence[TensorGroup]], threads: int) -> dict[str, str]:
-    """Write each file on one thread, since writes to one file take turns, and return the checksums by file name."""
+    """Write the files in parallel, and return their checksums by name.
+
+    Each file gets one thread, since the kernel serialises writes to one file.
+    """
     names = sorted(shards, key=lambda name: -sum(group.size_bytes for group in shards[name]))
     checksums = in_parallel(lambda name: write_file(folder / name, shards[name]), names, threads)
     return dict(zip(names, checksums, strict=True))
@@ -278,4 +281,5 @@ def flat_slices(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """A view of a contiguous CPU tensor's memory."""
     return tensor.view(-1).view(torch.uint8).numpy().data if tensor.numel() else memoryview(b"")

@@ -14,7 +14,7 @@ SPAN_ELEMENTS = 4 << 20
 
 @dataclass(frozen=True)
 class TensorHeader:
-    """A tensor without its values."""
+    """A tensor's name, shape and dtype, without its values."""
 
     name: str
     shape: tuple[int, ...]
@@ -38,13 +38,13 @@ class TensorSpec(TensorHeader):
 
     @property
     def padded_numel(self) -> int:
-        """The room that it takes in an arena."""
+        """The elements that it takes in an arena."""
         return -(-self.numel // ALIGNMENT) * ALIGNMENT
 
 
 @dataclass(frozen=True)
 class StateFormat:
-    """The default is exact. horizon/optim/compact.py describes the others."""
+    """The precision of the optimizer state. By default it has fp32 moments and fp32 master weights."""
 
     eight_bit_moments: bool = False
     master_weights: bool = True
@@ -55,12 +55,13 @@ EXACT = StateFormat()
 
 @dataclass(frozen=True)
 class Kind:
-    """One array of optimizer state."""
+    """The element type of one kind of optimizer state, such as `exp_avg`, and how many parameters share a value."""
 
     dtype: torch.dtype
     parameters_per_value: int = 1
 
     def values(self, parameters: int) -> int:
+        """How many values the state of that many parameters has."""
         return -(-parameters // self.parameters_per_value)
 
     def size_bytes(self, parameters: int) -> int:
@@ -86,7 +87,10 @@ class Entry:
 
 @dataclass(frozen=True, eq=False)
 class Unit:
-    """What crosses PCIe in one copy. Trainable tensors come first, so the gradient mirrors a prefix of the weights."""
+    """Tensors that cross PCIe in one copy, such as a block.
+
+    The trainable ones come first, so the unit's gradient is laid out like the start of its weights.
+    """
 
     index: int
     name: str
@@ -114,7 +118,7 @@ class Unit:
 
 
 class Layout:
-    """The units of a model, in the order that the forward pass needs them."""
+    """Where each of a model's tensors lies in the arenas. The units are in the order of the forward pass."""
 
     def __init__(self, units: Mapping[str, Sequence[TensorSpec]], state_format: StateFormat = EXACT) -> None:
         self.state_format = state_format
@@ -146,10 +150,11 @@ class Layout:
         return sum(entry.spec.numel for entry in self.entries.values())
 
     def is_split(self, entry: Entry) -> bool:
+        """Whether the tensor's fp32 master is kept as its bf16 weight plus a remainder. See master.py."""
         return self.state_format.master_weights and entry.spec.trainable and entry.spec.dtype == torch.bfloat16
 
     def is_exact_bf16(self, entry: Entry) -> bool:
-        """Whether it has the default state on a GPU: a split master and fp32 moments."""
+        """Whether the tensor has the state that is the default on a GPU: a split master and fp32 moments."""
         return self.is_split(entry) and not self.state_format.eight_bit_moments
 
     def with_state(self, state_format: StateFormat) -> "Layout":
@@ -157,7 +162,7 @@ class Layout:
 
     @property
     def state_kinds(self) -> dict[str, Kind]:
-        """The arenas of optimizer state."""
+        """The kinds of optimizer state, each of which has one arena."""
         kinds = {"remainder": Kind(torch.int16)} if self.split_master else {}
         if not self.state_format.eight_bit_moments:
             return kinds | {"exp_avg": Kind(torch.float32), "exp_avg_sq": Kind(torch.float32)}

@@ -77,8 +77,8 @@ def split(values: torch.Tensor, high: torch.Tensor, remainder: torch.Tensor) -> 
     if values.is_cpu:
         _split(as_array(values), as_array(high), as_array(remainder))
         return
-    # `split_halves` again, in torch, because Numba cannot read a GPU's memory. Weights that are drawn or given there
-    # so cross once, straight into the store, with no fp32 copy on the host. See Note [Rounding the master].
+    # `split_halves` again, in torch, because Numba cannot read a GPU's memory. Splitting there lets the halves go
+    # straight into the store, with no fp32 copy on the host. See Note [Rounding the master].
     bits, is_nan = values.view(torch.int32), values.isnan()
     high.view(torch.int16).copy_((torch.where(is_nan, bits | 0x400000, bits + 0x8000) >> 16).to(torch.int16))
     remainder.copy_(bits.masked_fill(is_nan, 0).to(torch.int16))

@@ -1,4 +1,4 @@
-"""A nameless file on the disk tier, read and written past the page cache.
+"""Temporary files at `offload.disk_path`, read and written with direct I/O, which bypasses the page cache.
 
 Note [Whole pages]
 Direct I/O moves whole pages between aligned places. So a range of the file lies in its buffer at the same offset within
@@ -38,7 +38,7 @@ def page_start(offset_bytes: int) -> int:
 
 
 def free_bytes(folder: str) -> int:
-    """The room in `offload.disk_path`. The folder is made only when it is first used."""
+    """The free space at `offload.disk_path`, which need not exist yet."""
     if not hasattr(os, "O_DIRECT"):
         raise UsageError("The disk tier needs Linux: remove offload.disk_path")
     existing = _nearest_existing(folder)
@@ -57,12 +57,12 @@ def _nearest_existing(folder: str) -> Path:
 
 
 class ScratchFile:
-    """It starts as zeros, and vanishes with the process however that ends. See Note [Whole pages]."""
+    """An unnamed file that starts as zeros, and vanishes however the process ends. See Note [Whole pages]."""
 
     def __init__(self, folder: str, reserved_bytes: int = 0) -> None:
         self._folder = folder
         self._lock, self._page = threading.Lock(), Arena(PAGE_BYTES).bytes
-        with self._reporting():
+        with self._translating_errors():
             Path(folder).mkdir(parents=True, exist_ok=True)
             self._file = tempfile.TemporaryFile(buffering=0, dir=folder)  # noqa: SIM115
             if reserved_bytes:
@@ -72,13 +72,13 @@ class ScratchFile:
 
     def read(self, offset_bytes: int, pages: Tensor) -> None:
         """Fill whole pages."""
-        with self._reporting():
+        with self._translating_errors():
             remaining, position = pages.numpy().data, offset_bytes
             while remaining:
                 if not (count := os.preadv(self._file.fileno(), [remaining], position)):
                     raise OSError(errno.EIO, "a scratch file was cut short")
                 remaining, position = remaining[count:], position + count
-            self._forget(offset_bytes, len(pages))
+            self._drop_from_cache(offset_bytes, len(pages))
 
     def write(self, offset_bytes: int, pages: Tensor, changed: slice = slice(None)) -> None:
         """Write the `changed` bytes of whole pages."""
@@ -98,21 +98,21 @@ class ScratchFile:
         self._file.close()
 
     def _write_pages(self, offset_bytes: int, pages: Tensor) -> None:
-        with self._reporting():
+        with self._translating_errors():
             remaining, position = pages.numpy().data, offset_bytes
             while remaining:
                 count = os.pwrite(self._file.fileno(), remaining, position)
                 remaining, position = remaining[count:], position + count
             if len(pages) and not self._direct:
                 os.fdatasync(self._file.fileno())
-                self._forget(offset_bytes, len(pages))
+                self._drop_from_cache(offset_bytes, len(pages))
 
-    def _forget(self, offset_bytes: int, size_bytes: int) -> None:
+    def _drop_from_cache(self, offset_bytes: int, size_bytes: int) -> None:
         if not self._direct:
             os.posix_fadvise(self._file.fileno(), offset_bytes, size_bytes, os.POSIX_FADV_DONTNEED)
 
     @contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -124,14 +124,14 @@ class ScratchFile:
 
 
 class Buffers:
-    """Aligned buffers that are lent out and used again. There are never more than threads that borrow at once."""
+    """A pool of page-aligned buffers. It grows to as many as are borrowed at one time."""
 
     def __init__(self, size_bytes: int, *, pinned: bool = False) -> None:
         self._size_bytes, self._pinned = size_bytes, pinned
         self._free: queue.SimpleQueue[Arena] = queue.SimpleQueue()
 
     def reserve(self, count: int) -> None:
-        """Pinning stalls the GPU, so it is better done before the first step."""
+        """Allocate buffers now. Pinning stalls the GPU, so it is better done before the first step."""
         for _ in range(count):
             self._free.put(Arena(self._size_bytes, pinned=self._pinned))
 
@@ -149,7 +149,7 @@ class Buffers:
 
 
 def _bypass_cache(descriptor: int) -> bool:
-    """Some file systems have no direct I/O. There, each range is synced and dropped from the cache instead."""
+    """Turn on direct I/O, and say whether that worked. Without it, each range is synced and dropped from the cache."""
     try:
         fcntl.fcntl(descriptor, fcntl.F_SETFL, fcntl.fcntl(descriptor, fcntl.F_GETFL) | os.O_DIRECT)
     except OSError:

@@ -13,7 +13,7 @@ from horizon.store.layout import SPAN_ELEMENTS, Kind, Layout, Unit
 
 @dataclass
 class UnitCopy:
-    """All that a unit's update reads, on the device."""
+    """A copy on the GPU of all that a unit's update reads."""
 
     weights: torch.Tensor
     gradients: torch.Tensor
@@ -22,7 +22,10 @@ class UnitCopy:
 
 
 class Store:
-    """Weights, gradients and optimizer state. Callers wait for the update queue before they read or write it."""
+    """A model's weights, gradients and optimizer state, in host memory.
+
+    It takes no locks: callers wait for queued updates before they read or write it.
+    """
 
     def __init__(
         self,
@@ -34,7 +37,10 @@ class Store:
         gradients: bool = True,
         state_elements: int | None = None,
     ) -> None:
-        """Without `gradients`, they stay on the device. `state_elements` is what a subclass keeps in memory."""
+        """With `gradients=False` there is no room for them here, as they stay on the GPU.
+
+        `state_elements` is for a subclass that keeps the optimizer state of only so many elements in memory.
+        """
         state_elements = layout.state_elements if state_elements is None else state_elements
         self.layout = layout
         self.weight_arena = allocate(layout.weight_bytes, pinned=pinned)
@@ -53,7 +59,7 @@ class Store:
         return self.gradient_arena.bytes[unit.gradients]
 
     def unit_state(self, unit: Unit) -> dict[str, torch.Tensor]:
-        """By kind, flat. If the unit's trainable tensors have one dtype, it lines up with the unit's gradient."""
+        """The unit's flat state, by kind. If its trainable tensors share a dtype, it lines up with the gradient."""
         start = unit.trainable[0].state_offset
         return self._in_arenas(start, start + unit.state_elements, self.layout.state_kinds)
 
@@ -63,7 +69,7 @@ class Store:
         return entry.view(self.unit_weights(self.layout.units[entry.unit_index]))
 
     def gradient(self, name: str) -> torch.Tensor:
-        """A view of the last gradient drained, before clipping."""
+        """A view of the last gradient that was copied from the device, before clipping."""
         entry = self.layout.entries[name]
         return entry.view(self.unit_gradients(self.layout.units[entry.unit_index]))
 
@@ -77,11 +83,11 @@ class Store:
         yield self._in_arenas(offset + start, offset + stop, wanted)
 
     def on_disk(self, name: str, element: int) -> bool:
-        """Whether the state of the span that starts at `element` must be waited for."""
+        """Whether the state of the span that starts at `element` must be read from the disk."""
         return False
 
     def close(self) -> None:
-        """The arenas go with their last view, so only a store with files has anything to do."""
+        """Close any files. The arenas are freed with their last view."""
 
     def _select(self, name: str, span: slice, kinds: Collection[str] | None) -> tuple[int, int, dict[str, Kind]]:
         entry = self.layout.entries[name]
