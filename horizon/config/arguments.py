@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from horizon.config.schedules import check_schedule
-from horizon.config.schema import Bytes, Integer, Location, Number, Settings, Text, as_switch
-from horizon.config.translate import list_sources, note_idle, translate, translate_source
+from horizon.config.schema import Bytes, Integer, Location, Number, Settings, Text, as_bool, split_commas
+from horizon.config.translate import as_dataset_list, log_ignored, translate, translate_dataset
 from horizon.errors import UsageError
 
 
@@ -27,7 +27,7 @@ CountOrFraction = Annotated[int | float, BeforeValidator(_whole_or_fraction)]
 
 
 class DatasetSpec(Settings):
-    """One source of rows. A bare string stands for its path."""
+    """One entry of `datasets` or `eval_datasets`. A bare string stands for its path."""
 
     path: Location = Field(description="A file, a folder, a glob or a Hub id.")
     name: Text | None = Field(default=None, description="The subset of a Hub data set.")
@@ -41,11 +41,11 @@ class DatasetSpec(Settings):
     max_rows: Integer | None = Field(default=None, gt=0, description="Read no more than this many rows.")
 
     def __init__(self, /, **values: Any) -> None:
-        super().__init__(**translate_source(values))
+        super().__init__(**translate_dataset(values))
 
 
 class Offload(Settings):
-    """Where the run keeps its data, and how much memory it may take."""
+    """The `offload` settings: where the run keeps its tensors, and how much memory it may take."""
 
     gpu_memory: Bytes | None = Field(default=None, description="GPU budget, such as `24GiB`. Unset, what is free.")
     host_memory: Bytes | None = Field(default=None, description="Host budget, such as `120GiB`. Unset, what is free.")
@@ -212,33 +212,22 @@ class TrainingArguments(Settings):
     disable_tqdm: bool | None = Field(default=None, description="Print plain lines in place of the progress bar.")
 
     def __init__(self, /, **values: Any) -> None:
-        values, idle = translate(values, type(self).model_fields)
+        values, ignored = translate(values, type(self).model_fields)
         super().__init__(**values)
-        note_idle(idle)
+        log_ignored(ignored)
 
     def get_warmup_steps(self, num_training_steps: int) -> int:
         return int(self.warmup_steps) if self.warmup_steps >= 1 else math.ceil(num_training_steps * self.warmup_steps)
 
-    @field_validator("datasets", "eval_datasets", mode="before")
-    @classmethod
-    def _list_sources(cls, value: Any) -> Any:
-        return list_sources(value)
-
-    @field_validator("frozen_parameters", "lora_target_modules", mode="before")
-    @classmethod
-    def _list_names(cls, value: Any) -> Any:
-        return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+    _list_datasets = field_validator("datasets", "eval_datasets", mode="before")(as_dataset_list)
+    _list_names = field_validator("frozen_parameters", "lora_target_modules", mode="before")(split_commas)
+    _read_bool = field_validator("resume_from_checkpoint", mode="before")(as_bool)
 
     @field_validator("loss_type", mode="before")
     @classmethod
     def _only_entry(cls, value: Any) -> Any:
         # TRL takes a list, to mix several.
         return value[0] if isinstance(value, list) and len(value) == 1 else value
-
-    @field_validator("resume_from_checkpoint", mode="before")
-    @classmethod
-    def _read_switch(cls, value: Any) -> Any:
-        return as_switch(value)
 
     @field_validator("eval_strategy", "logging_strategy", "save_strategy", mode="before")
     @classmethod
@@ -261,9 +250,7 @@ class TrainingArguments(Settings):
     @field_validator("report_to", mode="before")
     @classmethod
     def _list_integrations(cls, value: Any) -> Any:
-        if value in (None, "none", ["none"]):
-            return []
-        return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+        return [] if value in (None, "none", ["none"]) else split_commas(value)
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:

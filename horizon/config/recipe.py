@@ -11,7 +11,7 @@ from ruamel.yaml.reader import ReaderError
 
 from horizon.config.arguments import TrainingArguments
 from horizon.config.schema import shown
-from horizon.config.translate import known_keys, list_sources, respell
+from horizon.config.translate import as_dataset_list, known_keys, normalise_keys
 from horizon.errors import UsageError
 
 MAX_RECIPE_BYTES = 256 * 1024
@@ -41,9 +41,9 @@ _ASSIGNMENT = re.compile(r"(--)?(?P<key>[A-Za-z][\w.-]*)(=(?P<value>.*))?", re.D
 
 def load_recipe(path: str | Path, overrides: Sequence[str] = ()) -> TrainingArguments:
     """`overrides` are words of a command line: `key=value`, `--key value`, `--key=value` or `--flag`."""
-    changes = respell(_parse_overrides(overrides))
+    changes = normalise_keys(_parse_overrides(overrides))
     values: dict[str, Any] = {}
-    _apply(values, respell(_read(Path(path))))
+    _apply(values, normalise_keys(_read(Path(path))))
     for key, value in changes.items():
         if value is not None:
             if key == "eval_steps" and values.get("evals_per_epoch"):
@@ -74,7 +74,7 @@ def _parse(source: bytes | str, origin: str) -> Any:
         yaml = YAML(typ="safe", pure=True)
         if (root := yaml.compose(source)) is None:
             return None
-        _review(root, origin)
+        _check_nodes(root, origin)
         return yaml.constructor.construct_document(root)
     except UsageError:
         raise
@@ -90,7 +90,7 @@ def _parse(source: bytes | str, origin: str) -> Any:
 
 
 def _check_limits(source: bytes | str, origin: str) -> None:
-    """Works on the parser's events, so that nothing deep or large is ever built."""
+    """Refuse too deep or too large a document. It reads the parser's events, so that none is ever built."""
     count = 0
     open_collections: list[tuple[str | None, int]] = []
     sizes: dict[str | None, int] = {}
@@ -115,7 +115,7 @@ def _check_limits(source: bytes | str, origin: str) -> None:
             raise UsageError(f"{origin} is over the limit of {MAX_VALUES:,} values, counting what its aliases repeat.")
 
 
-def _review(node: nodes.Node, origin: str, is_text: bool = False) -> None:
+def _check_nodes(node: nodes.Node, origin: str, is_text: bool = False) -> None:
     """Refuse repeated keys, which the library lets through beside a merge key, and keep text as it was written."""
     if isinstance(node, nodes.MappingNode):
         lines: dict[str, int] = {}
@@ -126,10 +126,10 @@ def _review(node: nodes.Node, origin: str, is_text: bool = False) -> None:
                     f"{origin}, line {line}: {shown(name)} repeats the key of line {lines[name]}. Keep one."
                 )
             lines[name] = line
-            _review(value, origin, name in _TEXT_KEYS)
+            _check_nodes(value, origin, name in _TEXT_KEYS)
     elif isinstance(node, nodes.SequenceNode):
         for item in node.value:
-            _review(item, origin)
+            _check_nodes(item, origin)
     elif str(node.tag).endswith(":timestamp") or (is_text and str(node.tag).endswith((":int", ":float"))):
         node.tag = "tag:yaml.org,2002:str"
 
@@ -170,21 +170,22 @@ def _apply(values: dict[str, Any], changes: dict[str, Any]) -> None:
         if len(parts) > MAX_DEPTH:
             raise UsageError(f"{shown(key)} is nested over the limit of {MAX_DEPTH} levels.")
         if len(parts) > 1 and parts[0] in ("datasets", "eval_datasets"):
-            values[parts[0]] = list_sources(values.get(parts[0]))
-        values[parts[0]] = _changed(values.get(parts[0]), parts[1:], changes[key], key)
+            values[parts[0]] = as_dataset_list(values.get(parts[0]))
+        values[parts[0]] = _with_value(values.get(parts[0]), parts[1:], changes[key], key)
 
 
-def _changed(holder: Any, parts: list[str], value: Any, key: str) -> Any:
-    """A copy, as an alias may share the original with another key."""
+def _with_value(container: Any, parts: list[str], value: Any, key: str) -> Any:
+    """A copy of `container` with `value` at the path `parts`. A YAML alias may share the original with another key."""
     if not parts:
         return value
-    if holder is None or isinstance(holder, dict):
-        holder = holder or {}
-        return {**holder, parts[0]: _changed(holder.get(parts[0]), parts[1:], value, key)}
-    if not isinstance(holder, list):
-        raise UsageError(f"Cannot set {shown(key)}: {shown(holder)} has no parts. Set the whole value.")
-    if parts[0] not in map(str, range(len(holder))):
+    if container is None or isinstance(container, dict):
+        container = container or {}
+        return {**container, parts[0]: _with_value(container.get(parts[0]), parts[1:], value, key)}
+    if not isinstance(container, list):
+        raise UsageError(f"Cannot set {shown(key)}: {shown(container)} has no parts. Set the whole value.")
+    if parts[0] not in map(str, range(len(container))):
         raise UsageError(
-            f"Cannot set {shown(key)}: expected an index below {len(holder)} in place of {shown(parts[0])}."
+            f"Cannot set {shown(key)}: expected an index below {len(container)} in place of {shown(parts[0])}."
         )
-    return [_changed(item, parts[1:], value, key) if str(i) == parts[0] else item for i, item in enumerate(holder)]
+    index = int(parts[0])
+    return [*container[:index], _with_value(container[index], parts[1:], value, key), *container[index + 1 :]]

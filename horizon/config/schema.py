@@ -15,7 +15,7 @@ from horizon.errors import UsageError
 _SHORT = reprlib.Repr()
 _SHORT.maxstring, _SHORT.maxlevel = 80, 2
 _BYTE_SIZE = TypeAdapter(ByteSize)
-_SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_BOOL_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 def shown(value: object) -> str:
@@ -24,6 +24,7 @@ def shown(value: object) -> str:
 
 
 def unknown_key(key: object, known: Iterable[str]) -> str:
+    """The message for a key that is not known, with the nearest one that is."""
     known = sorted(known)
     if nearest := difflib.get_close_matches(str(key)[:100].lower(), known, n=1, cutoff=0.7):
         return f"Unknown key {shown(key)}. Did you mean '{nearest[0]}'?"
@@ -32,35 +33,40 @@ def unknown_key(key: object, known: Iterable[str]) -> str:
     return f"Unknown key {shown(key)}. Remove it, or find Horizon's name for it in docs/recipe.md."
 
 
-def as_switch(value: Any) -> Any:
-    """True or False for the words that YAML 1.1, which other trainers read, takes for them; else the value."""
-    return _SWITCHES.get(value.lower(), value) if isinstance(value, str) else value
+def as_bool(value: Any) -> Any:
+    """Read `yes`, `off` and the like as booleans, as the YAML 1.1 of other trainers does. Other values pass through."""
+    return _BOOL_WORDS.get(value.lower(), value) if isinstance(value, str) else value
 
 
-def _not_a_switch(value: object) -> object:
+def split_commas(value: Any) -> Any:
+    """Read `a, b` as a list. Other values pass through."""
+    return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+
+
+def _refuse_bool(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("expected a number")
     return value
 
 
-def _text(value: object) -> object:
+def _check_text(value: object) -> object:
     if value == "" or (isinstance(value, str) and "\0" in value):
         raise ValueError("expected some text, with no null character")
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _location(value: object) -> object:
+def _expand_home(value: object) -> object:
     # No shell expands a recipe's paths, and a folder named ~ is never what was meant.
-    value = _text(value)
+    value = _check_text(value)
     return str(Path(value).expanduser()) if isinstance(value, str) and value.startswith("~/") else value
 
 
-def _bytes(value: object) -> int:
+def _parse_size(value: object) -> int:
     # pydantic reads only the start of the text, and would take "24GiB/s" or "1,5GiB" for a size.
     if isinstance(value, str) and not re.fullmatch(r"[\d.]+ ?[A-Za-z]*", value):
         raise ValueError("expected a size such as 24GiB or 1.5TB")
     try:
-        size_bytes = int(_BYTE_SIZE.validate_python(_not_a_switch(value)))
+        size_bytes = int(_BYTE_SIZE.validate_python(_refuse_bool(value)))
     except (ValueError, OverflowError):
         raise ValueError("expected a size such as 24GiB or 24GB") from None
     # A bare 24 is surely meant as gigabytes.
@@ -69,15 +75,15 @@ def _bytes(value: object) -> int:
     return size_bytes
 
 
-Integer = Annotated[int, BeforeValidator(_not_a_switch)]
-Number = Annotated[float, BeforeValidator(_not_a_switch)]
-Text = Annotated[str, BeforeValidator(_text)]
-Location = Annotated[str, BeforeValidator(_location)]
-Bytes = Annotated[int, BeforeValidator(_bytes)]
+Integer = Annotated[int, BeforeValidator(_refuse_bool)]
+Number = Annotated[float, BeforeValidator(_refuse_bool)]
+Text = Annotated[str, BeforeValidator(_check_text)]
+Location = Annotated[str, BeforeValidator(_expand_home)]
+Bytes = Annotated[int, BeforeValidator(_parse_size)]
 
 
 class Settings(BaseModel):
-    """A group of keys. A wrong key or value raises UsageError, when constructing and when assigning."""
+    """A group of recipe keys. A wrong key or value raises UsageError, on construction and on assignment."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, validate_assignment=True, protected_namespaces=())
 
@@ -98,6 +104,7 @@ class Settings(BaseModel):
 
     @classmethod
     def _explain(cls, error: ValidationError) -> str:
+        """One line about the most telling of pydantic's errors."""
         problems = error.errors(include_url=False)
         # A mistyped key often causes the other errors.
         for problem in problems:

@@ -1,11 +1,11 @@
-"""Turns other trainers' keys into Horizon's. A key is translated, noted or refused, and never passed over."""
+"""Turns other trainers' keys into Horizon's. Each is translated, logged as having no effect, or refused."""
 
 import logging
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from horizon.config import foreign
-from horizon.config.schema import Settings, as_switch, shown, unknown_key
+from horizon.config.schema import Settings, as_bool, shown, split_commas, unknown_key
 from horizon.errors import UsageError
 
 logger = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ _NESTED = {
 # Axolotl's recipes list these with no value. A blank learning rate, by contrast, is a mistake.
 _BLANK_IS_DEFAULT = (
     *("max_steps", "warmup_steps", "weight_decay", "packing", "trust_remote_code", "per_device_eval_batch_size"),
-    *("logging_steps", "eval_strategy", "save_strategy", "save_steps"),
+    *("logging_steps", "eval_strategy", "save_strategy", "save_steps", "use_peft", *foreign.LORA_KEYS),
 )
 _AXOLOTL_TYPES = {"alpaca": "alpaca", "sharegpt": "sharegpt", "completion": "text", "chat_template": None}
 _SELECTED_FORMATS = {"input_ids": "tokens", "messages": "messages", "completion": "prompt_completion", "text": "text"}
@@ -30,21 +30,21 @@ def known_keys(fields: Collection[str]) -> set[str]:
     return {*fields, *foreign.RENAMED, *foreign.CONVERTED, *foreign.HARMLESS, *foreign.REFUSED}
 
 
-def _meanings(spelling: str, value: Any) -> dict[str, Any]:
-    """The keys and values that one key stands for."""
+def _expand_key(spelling: str, value: Any) -> dict[str, Any]:
+    """Horizon's keys and values for one key, which may be another trainer's."""
     if spelling in _NESTED:
         names = _NESTED[spelling]
         if not isinstance(value, dict | None) or any(key not in names for key in value or ()):
             raise UsageError(f"{spelling} cannot be {shown(value)}: it may hold only {', '.join(names)}.")
         return {names[key]: inner for key, inner in (value or {}).items()}
     if spelling in ("train_on_inputs", "train_on_prompt"):
-        if not isinstance(as_switch(value), bool | None):
+        if not isinstance(as_bool(value), bool | None):
             raise UsageError(f"{spelling} cannot be {shown(value)}: expected true or false.")
-        return dict.fromkeys(("assistant_only_loss", "completion_only_loss"), not as_switch(value))
+        return dict.fromkeys(("assistant_only_loss", "completion_only_loss"), not as_bool(value))
     if spelling == "warmup_ratio" and value is not None and not (isinstance(value, int | float) and 0 <= value < 1):
         raise UsageError(f"warmup_ratio cannot be {shown(value)}: expected a fraction below 1, such as 0.03.")
-    if spelling in ("dataset", "eval_dataset") and isinstance(value, str):
-        value = [name.strip() for name in value.split(",")]
+    if spelling in ("dataset", "eval_dataset"):
+        value = split_commas(value)
     # Recipes often give both spellings of these, with one left off.
     if spelling in ("warmup_ratio", "warmup_steps", "neat_packing", "auto_resume_from_checkpoints") and value == 0:
         value = None
@@ -56,12 +56,12 @@ def _meanings(spelling: str, value: Any) -> dict[str, Any]:
     return {foreign.RENAMED.get(spelling, spelling): value}
 
 
-def respell(values: dict[str, Any]) -> dict[str, Any]:
+def normalise_keys(values: dict[str, Any]) -> dict[str, Any]:
     """Give each setting one name, so that an override meets the recipe's value under any spelling."""
     result: dict[str, Any] = {}
     spelled: dict[str, str] = {}
     for spelling, given in values.items():
-        for key, value in _meanings(spelling, given).items():
+        for key, value in _expand_key(spelling, given).items():
             if result.get(key) is None:
                 result[key], spelled[key] = value, spelling
             elif value is not None and value != result[key]:
@@ -76,29 +76,25 @@ def translate(given: dict[str, Any], fields: Mapping[str, Any]) -> tuple[dict[st
     for key in given:
         if key not in known:
             raise UsageError(unknown_key(key, known))
-    values = respell(given)
-    idle = _drop_idle_lora(values, fields) + _drop_unsupported(values)
-    for key in _BLANK_IS_DEFAULT:
-        if values.get(key) is None:
-            values.pop(key, None)
+    values = normalise_keys(given)
+    values = {key: value for key, value in values.items() if value is not None or key not in _BLANK_IS_DEFAULT}
+    ignored = _drop_unused_lora(values, fields) + _drop_unsupported(values)
     _gather_datasets(values)
     _spread_over_epochs(values, "save", wanted=True)
     _spread_over_epochs(values, "eval", wanted=bool(values["eval_datasets"] or values.get("eval_split")))
-    return values, idle
+    return values, ignored
 
 
-def note_idle(keys: list[str]) -> None:
+def log_ignored(keys: list[str]) -> None:
     if "push_to_hub" in keys:
         logger.warning("push_to_hub has no effect: Horizon uploads nothing. Run `hf upload` on output_dir afterwards.")
     if others := [key for key in keys if key != "push_to_hub"]:
         logger.info("These keys have no effect in Horizon: %s.", ", ".join(others))
 
 
-def _drop_idle_lora(values: dict[str, Any], fields: Mapping[str, Any]) -> list[str]:
-    for key in ("use_peft", *foreign.LORA_KEYS):
-        if values.get(key) is None:
-            values.pop(key, None)
-    if as_switch(values.get("use_peft")):
+def _drop_unused_lora(values: dict[str, Any], fields: Mapping[str, Any]) -> list[str]:
+    """If LoRA is off, remove its settings, and return those that were not at their defaults."""
+    if as_bool(values.get("use_peft")):
         return []
     given = {key: values.pop(key) for key in foreign.LORA_KEYS if key in values}
     if given and "use_peft" not in values and values.get("finetuning_type") != "full":
@@ -107,34 +103,35 @@ def _drop_idle_lora(values: dict[str, Any], fields: Mapping[str, Any]) -> list[s
 
 
 def _drop_unsupported(values: dict[str, Any]) -> list[str]:
+    """Remove the keys that Horizon lacks. Refuse one that asks for something, and return those with no effect."""
     for key in ("dtype", "torch_dtype"):
         if (dtype := str(values.get(key)).removeprefix("torch.")) not in ("None", "auto", "bfloat16", "float32"):
             raise UsageError(f"{key} cannot be {shown(dtype)}: Horizon computes in bfloat16 or float32.")
-    if as_switch(values.get("shuffle_dataset")) and values.get("train_sampling_strategy") == "sequential":
+    if as_bool(values.get("shuffle_dataset")) and values.get("train_sampling_strategy") == "sequential":
         raise UsageError("shuffle_dataset contradicts train_sampling_strategy: sequential. Remove one.")
-    # Without this, a rank alone asks for LoRA: that is LLaMA-Factory's default.
-    adapters_off = as_switch(values.get("use_peft")) is False or values.get("finetuning_type") == "full"
+    # LLaMA-Factory defaults to LoRA, so lora_rank and the like ask for it unless adapters are explicitly off.
+    adapters_off = as_bool(values.get("use_peft")) is False or values.get("finetuning_type") == "full"
     harmless = foreign.HARMLESS.union(foreign.ADAPTER_SETTINGS.split() if adapters_off else ())
-    idle = []
+    ignored = []
     for key in list(values):
         if key in harmless:
-            value = as_switch(values.pop(key))
+            value = as_bool(values.pop(key))
             if value is not None and (key != "push_to_hub" or value):
-                idle.append(key)
+                ignored.append(key)
         elif key in foreign.REFUSED:
             value = values.pop(key)
-            if as_switch(value) not in (None, "", [], {}, *foreign.ALSO_OFF.get(key, (False,))):
+            if as_bool(value) not in (None, "", [], {}, *foreign.ALSO_OFF.get(key, (False,))):
                 raise UsageError(f"{key}: {shown(value)} is not supported. {foreign.REFUSED[key]}.")
-    return idle
+    return ignored
 
 
-def list_sources(value: Any) -> list[Any]:
+def as_dataset_list(value: Any) -> list[Any]:
     """A value of `datasets` as a list, with each bare path spelled out."""
     entries = [] if value is None else value if isinstance(value, list | tuple) else [value]
     return [dict(entry) if isinstance(entry, dict | Settings) else {"path": entry} for entry in entries]
 
 
-def translate_source(entry: dict[str, Any]) -> dict[str, Any]:
+def translate_dataset(entry: dict[str, Any]) -> dict[str, Any]:
     """One entry of `datasets`, from TRL's or Axolotl's keys."""
     entry = {key: value for key, value in entry.items() if value is not None}
     if "fraction" in entry:
@@ -161,7 +158,8 @@ def translate_source(entry: dict[str, Any]) -> dict[str, Any]:
 
 
 def _gather_datasets(values: dict[str, Any]) -> None:
-    train, evaluation = list_sources(values.get("datasets")), list_sources(values.get("eval_datasets"))
+    """Fold TRL's and LLaMA-Factory's top-level data keys into `datasets` and `eval_datasets`."""
+    train, evaluation = as_dataset_list(values.get("datasets")), as_dataset_list(values.get("eval_datasets"))
     test_split = values.pop("dataset_test_split", None)
     if (name := values.pop("dataset_name", None)) is not None:
         if train:
@@ -176,13 +174,14 @@ def _gather_datasets(values: dict[str, Any]) -> None:
             for entry in entries:
                 if entry.get(field) is None:
                     entry[field] = value
-    evaluates = as_switch(values.get("eval_strategy")) or as_switch(values.get("eval_on_start"))
+    evaluates = as_bool(values.get("eval_strategy")) or as_bool(values.get("eval_on_start"))
     if test_split and evaluates and not evaluation and not values.get("eval_split"):
         evaluation = [{**entry, "split": test_split} for entry in train]
     values["datasets"], values["eval_datasets"] = train, evaluation
 
 
 def _spread_over_epochs(values: dict[str, Any], job: str, wanted: bool) -> None:
+    """Turn Axolotl's `saves_per_epoch` or `evals_per_epoch` into a strategy and an interval."""
     key = f"{job}s_per_epoch"
     count, epochs = values.pop(key, None), values.get("num_train_epochs", 3)
     if not count or not wanted:

@@ -43,9 +43,9 @@ def look_up(spec: DatasetSpec, dataset_dir: str) -> tuple[DatasetSpec, dict[str,
     if not isinstance(catalog, dict) or spec.path not in catalog:
         return None
     where = f"{path}, entry {brief(spec.path)}"
-    entry = _known(catalog[spec.path], _KEYS | _WITHOUT_EFFECT, where)
-    columns = {_COLUMNS[key]: name for key, name in _known(entry.get("columns", {}), set(_COLUMNS), where).items()}
-    tags = {_TAGS[key]: str(name) for key, name in _known(entry.get("tags", {}), set(_TAGS), where).items()}
+    entry = _check_keys(catalog[spec.path], _KEYS | _WITHOUT_EFFECT, where)
+    columns = {_COLUMNS[key]: name for key, name in _check_keys(entry.get("columns", {}), set(_COLUMNS), where).items()}
+    tags = {_TAGS[key]: str(name) for key, name in _check_keys(entry.get("tags", {}), set(_TAGS), where).items()}
     if "hf_hub_url" not in entry and "file_name" not in entry:
         raise UsageError(f"{where}: it has no file_name or hf_hub_url. Add one.")
     shape = entry.get("formatting", "alpaca")
@@ -67,7 +67,8 @@ def look_up(spec: DatasetSpec, dataset_dir: str) -> tuple[DatasetSpec, dict[str,
         raise UsageError(f"{where}: {' '.join(str(error).split())[:300]}") from None
 
 
-def _known(entry: Any, keys: set[str], where: str) -> dict[str, Any]:
+def _check_keys(entry: Any, keys: set[str], where: str) -> dict[str, Any]:
+    """The entry without its empty values. An unknown key is refused."""
     if not isinstance(entry, dict):
         raise UsageError(f"{where}: {brief(entry)} is not an object. Mend the entry.")
     entry = {key: value for key, value in entry.items() if value}

@@ -18,9 +18,9 @@ from typing import Any
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from horizon.data.row import RowError, first_line
-from horizon.data.shapes import Message
+from horizon.data.shapes import Message, parts_of
 
-Span = tuple[int, int]
+TextRange = tuple[int, int]
 
 _MARK = "Hzn7c41e9"
 _MARKER = re.compile(rf"{_MARK}(\d+[AZ])")
@@ -36,83 +36,90 @@ _UNSURE = "Use a template with {% generation %} tags (chat_template_path), or se
 
 
 class ChatTemplate:
-    """A chat template, and what a few trial chats show about it."""
+    """A chat template that renders chats and locates the replies in them.
+
+    The constructor renders a few trial chats, to learn the forms that the template takes and how it ends a turn.
+    """
 
     def __init__(self, source: str, tokenizer: Any) -> None:
         self.source = source
         self._variables = tokenizer.special_tokens_map
-        self._tagged = bool(re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", source))
+        self._has_generation_tags = bool(re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", source))
         added = sorted((token for token in tokenizer.get_added_vocab() if token.strip()), key=len, reverse=True)
         self._tags = re.compile("|".join([*(re.escape(token) for token in added if token in source), _TAG]))
+        # The trial chats are rendered in these forms first, and then correct them.
         self._takes_strings, self._string_arguments, self._null_content = True, False, False
-        question, reply, following = _say("user", _QUESTION), _say("assistant", _REPLY), _say("user", _NEXT)
-        self._takes_strings = _QUESTION in self._trial([question])
-        prompt = self._trial([question], add_generation_prompt=True)
-        self._prompts = prompt != self._trial([question])
-        last = self._trial([question, reply]).partition(_REPLY)[2]
-        before, _, after = self._trial([question, reply, following]).partition(_REPLY)
+        question, reply, following = _message("user", _QUESTION), _message("assistant", _REPLY), _message("user", _NEXT)
+        self._takes_strings = _QUESTION in self._try_render([question])
+        prompt = self._try_render([question], add_generation_prompt=True)
+        self._has_prompt = prompt != self._try_render([question])
+        last = self._try_render([question, reply]).partition(_REPLY)[2]
+        before, _, after = self._try_render([question, reply, following]).partition(_REPLY)
         lead, self._between = before.partition(_QUESTION)[2], after.partition(_NEXT)[0]
         self.ends = self._turn_ends(lead, last, tokenizer.eos_token)
         """The tokens with which the assistant ends a turn."""
         self.ends_last_turn = bool(self._after_last_end(last))
         """In some templates, such as GLM's, a turn is ended only by the opening of the next."""
         self._shows_calls = self._learn_tool_calls(question)
-        lead = lead[: self._shared(prompt.partition(_QUESTION)[2], lead)] if self._prompts else lead
+        lead = lead[: self._common_length(prompt.partition(_QUESTION)[2], lead)] if self._has_prompt else lead
         self._header = lead[self._after_last_end(lead) :]
 
     def render(self, messages: list[Message], options: dict[str, Any]) -> str:
-        text = self._render([self._adapt(message) for message in messages], options)[0]
+        text = self._render(messages, options)[0]
         if not self._shows_calls and any("tool_calls" in message for message in messages):
             raise RowError("the chat template leaves out tool calls. Choose one for tools with chat_template_path")
         return text
 
     def unused_reasoning(self, messages: list[Message]) -> list[str]:
+        """The keys under which these messages hold reasoning that the template never reads."""
         return [key for key in _REASONING_KEYS if any(m.get(key) for m in messages) and key not in self.source]
 
-    def replies(self, messages: list[Message], options: dict[str, Any], text: str, first: int) -> Iterator[Span]:
+    def replies(self, messages: list[Message], options: dict[str, Any], text: str, first: int) -> Iterator[TextRange]:
         """The characters of `text` that the assistant writes from message `first` on. See Note [Finding replies]."""
         wanted = {
             index: index >= first and all(message.get(flag, True) for flag in _TRAIN_FLAGS)
             for index, message in enumerate(messages)
             if message["role"] == "assistant"
         }
-        if self._tagged:
-            spans = self._render([self._adapt(message) for message in messages], options, tagged=True)[1]
-            if all(wanted.values()) or len(spans) == len(wanted):
-                yield from spans if all(wanted.values()) else itertools.compress(spans, wanted.values())
+        if self._has_generation_tags:
+            ranges = self._render(messages, options, tagged=True)[1]
+            if all(wanted.values()) or len(ranges) == len(wanted):
+                yield from ranges if all(wanted.values()) else itertools.compress(ranges, wanted.values())
                 return
-        marked = [self._adapt(_marked(messages, index)) for index in range(len(messages))]
-        places = self._places(marked, options, text)
+        marked = [_marked(messages, index) for index in range(len(messages))]
+        offsets = self._marker_offsets(marked, options, text)
         for _, group in itertools.groupby(range(len(messages)), wanted.__contains__):
-            run = list(group)
-            if any(chosen := [wanted.get(index) for index in run]):
-                spans = self._run(marked, run, options, text, places)
-                if not all(chosen) and len(spans) != len(run):
-                    raise RowError(f"messages {run[0] + 1} and {run[-1] + 1} cannot be told apart. {_UNSURE}")
-                yield from spans if all(chosen) else itertools.compress(spans, chosen)
+            indices = list(group)
+            if any(chosen := [wanted.get(index) for index in indices]):
+                ranges = self._reply_ranges(marked, indices, options, text, offsets)
+                if not all(chosen) and len(ranges) != len(indices):
+                    raise RowError(f"messages {indices[0] + 1} and {indices[-1] + 1} cannot be told apart. {_UNSURE}")
+                yield from ranges if all(chosen) else itertools.compress(ranges, chosen)
 
-    def _places(self, marked: list[Message], options: dict[str, Any], text: str) -> dict[str, int]:
+    def _marker_offsets(self, marked: list[Message], options: dict[str, Any], text: str) -> dict[str, int]:
+        """Where each marker lies in `text`. `3A` is the start of message 3, and `3Z` its end."""
         pieces = _MARKER.split(self._render(marked, options)[0])
         names = pieces[1::2]
         if "".join(pieces[::2]) != text or len(set(names)) != len(names):
             raise RowError(f"the chat template rewrites messages, so the replies cannot be located. {_UNSURE}")
         return dict(zip(names, itertools.accumulate(map(len, pieces[::2])), strict=False))
 
-    def _run(
-        self, marked: list[Message], run: list[int], options: dict[str, Any], text: str, places: dict[str, int]
-    ) -> list[Span]:
-        """The spans of one or more assistant messages in a row."""
-        previous, following = run[0] - 1, run[-1] + 1
+    def _reply_ranges(
+        self, marked: list[Message], indices: list[int], options: dict[str, Any], text: str, offsets: dict[str, int]
+    ) -> list[TextRange]:
+        """The ranges of `text` that hold the consecutive assistant messages at `indices`."""
+        previous, following = indices[0] - 1, indices[-1] + 1
         for index, name in ((previous, f"{previous}Z"), (following, f"{following}A")):
-            if 0 <= index < len(marked) and name not in places:
+            if 0 <= index < len(marked) and name not in offsets:
                 raise RowError(
                     f"the chat template leaves out message {index + 1}, of role {marked[index]['role']}. "
                     "Remove it, or choose another template with chat_template_path"
                 )
-        left, right = places.get(f"{previous}Z", 0), places.get(f"{following}A", len(text))
+        left, right = offsets.get(f"{previous}Z", 0), offsets.get(f"{following}A", len(text))
         gap = text[left:right]
         if previous >= 0:
-            start = self._shared(self._lead(marked[: run[0]], options).partition(f"{_MARK}{previous}Z")[2], gap)
+            prompt = self._prompt_text(marked[: indices[0]], options)
+            start = self._common_length(prompt.partition(f"{_MARK}{previous}Z")[2], gap)
         else:
             header = self._header.lstrip()
             start = gap.index(header) + len(header) if header and header in gap else len(gap)
@@ -120,22 +127,22 @@ class ChatTemplate:
             end = len(gap.rstrip())
         else:
             end = self._after_last_end(gap) if self.ends else len(gap.removesuffix(self._between))
-        if start >= end or any(left < place < right for place in places.values()):
-            raise RowError(f"the reply in message {run[0] + 1} cannot be located in the template's text. {_UNSURE}")
+        if start >= end or any(left < place < right for place in offsets.values()):
+            raise RowError(f"the reply in message {indices[0] + 1} cannot be located in the template's text. {_UNSURE}")
         edges = [start]
-        if len(run) > 1 and self._header:
+        if len(indices) > 1 and self._header:
             joint = f"(?:{'|'.join(map(re.escape, self.ends))})({re.escape(self._header)})"
             edges += [edge for match in re.compile(joint).finditer(gap, start, end) for edge in match.span(1)]
         return [(left + a, left + b) for a, b in zip(edges[::2], [*edges[1::2], end], strict=True)]
 
-    def _lead(self, messages: list[Message], options: dict[str, Any]) -> str:
+    def _prompt_text(self, messages: list[Message], options: dict[str, Any]) -> str:
         """What the model is given when it is to answer `messages`."""
-        if self._prompts:
+        if self._has_prompt:
             return self._render(messages, options | {"add_generation_prompt": True})[0]
-        answered = self._render([*messages, self._adapt(_say("assistant", _REPLY))], options)[0]
+        answered = self._render([*messages, _message("assistant", _REPLY)], options)[0]
         return answered.partition(_REPLY)[0].rstrip(" ")
 
-    def _shared(self, lead: str, text: str) -> int:
+    def _common_length(self, lead: str, text: str) -> int:
         """The length of the common start, in whole tags: `<think>` and `<tool_call>` share nothing."""
         length = len(os.path.commonprefix([lead, text]))  # noqa: RUF071 (texts, not paths)
         return next((tag.start() for tag in self._tags.finditer(lead) if tag.start() < length < tag.end()), length)
@@ -144,49 +151,50 @@ class ChatTemplate:
         return max((text.rindex(end) + len(end) for end in self.ends if end in text), default=0)
 
     def _turn_ends(self, lead: str, last: str, eos: str | None) -> list[str]:
-        """From the text between a question and its reply, and the text after a chat's last reply."""
+        """The tokens that end a turn. `lead` lies between a question and its reply, and `last` after a final reply."""
         if eos and eos in self._between:
             return [eos]
         # A template may open a new turn after the last, whether or not it is asked to.
-        opening = [] if self._prompts else self._tags.findall(lead)[1:]
-        common = [tag for tag in self._tags.findall(last[: self._shared(last, self._between)]) if tag not in opening]
+        opening = [] if self._has_prompt else self._tags.findall(lead)[1:]
+        shared = last[: self._common_length(last, self._between)]
+        common = [tag for tag in self._tags.findall(shared) if tag not in opening]
         return common[-1:] or self._tags.findall(self._between)[:1] + self._tags.findall(last)[:1]
 
     def _learn_tool_calls(self, question: Message) -> bool:
         """Find the form in which the template shows a call, if there is one."""
         call = {"type": "function", "id": "call00001", "function": {"name": "f", "arguments": {"x": _REPLY}}}
-        chat = [question, _say("assistant", "") | {"tool_calls": [call]}]
+        chat = [question, _message("assistant", "") | {"tool_calls": [call]}]
         for self._null_content, self._string_arguments in itertools.product((False, True), repeat=2):
-            if _REPLY in self._trial(chat):
+            if _REPLY in self._try_render(chat):
                 break
         else:
             return False
-        last = self._trial(chat).partition(_REPLY)[2]
-        result = _say("tool", _NEXT) | {"tool_call_id": "call00001", "name": "f"}
-        between = self._trial([*chat, result]).partition(_REPLY)[2].partition(_NEXT)[0]
+        last = self._try_render(chat).partition(_REPLY)[2]
+        result = _message("tool", _NEXT) | {"tool_call_id": "call00001", "name": "f"}
+        between = self._try_render([*chat, result]).partition(_REPLY)[2].partition(_NEXT)[0]
         if self.ends and between and not self._after_last_end(between):
             # Some templates end a call with a token of its own, and some leave that to the result's opening.
-            shared = self._shared(last, between)
+            shared = self._common_length(last, between)
             closing, opening = self._tags.findall(between[:shared])[-1:], self._tags.findall(between[shared:])[:1]
             self.ends += opening if not closing or closing[0].startswith("</") else closing
         return True
 
-    def _trial(self, messages: list[Message], **options: Any) -> str:
+    def _try_render(self, messages: list[Message], **options: Any) -> str:
         try:
-            return self._render([self._adapt(message) for message in messages], options)[0]
+            return self._render(messages, options)[0]
         except RowError:
             return ""
 
     def _adapt(self, message: Message) -> Message:
-        """Templates differ in whether they take strings or parts, and arguments as objects or as JSON."""
+        """The message as this template takes it: content as a string or as parts, arguments as objects or as JSON."""
         content = message["content"]
         if isinstance(content, str):
-            content = content if self._takes_strings else [{"type": "text", "text": content}]
+            content = content if self._takes_strings else parts_of(message)
         elif self._takes_strings and all(part["type"] == "text" for part in content):
             content = "".join(part["text"] for part in content)
-        message = message | {
-            "content": None if self._null_content and "tool_calls" in message and not content else content
-        }
+        if self._null_content and "tool_calls" in message and not content:
+            content = None
+        message = message | {"content": content}
         if self._string_arguments and "tool_calls" in message:
             message["tool_calls"] = [
                 call | {"function": function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}}
@@ -195,19 +203,22 @@ class ChatTemplate:
             ]
         return message
 
-    def _render(self, messages: list[Message], options: dict[str, Any], tagged: bool = False) -> tuple[str, list[Span]]:
+    def _render(
+        self, messages: list[Message], options: dict[str, Any], tagged: bool = False
+    ) -> tuple[str, list[TextRange]]:
+        adapted = [self._adapt(message) for message in messages]
         try:
-            texts, spans = render_jinja_template(
-                [messages], chat_template=self.source, return_assistant_tokens_mask=tagged, **self._variables | options
+            texts, ranges = render_jinja_template(
+                [adapted], chat_template=self.source, return_assistant_tokens_mask=tagged, **self._variables | options
             )
         except Exception as error:  # A template is a program, and may fail in any way.
             raise RowError(
                 f"the chat template refuses the row ({first_line(error)}). Mend the row, or set chat_template_path"
             ) from None
-        return texts[0], spans[0] if tagged else []
+        return texts[0], ranges[0] if tagged else []
 
 
-def _say(role: str, content: str) -> Message:
+def _message(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
@@ -217,8 +228,7 @@ def _marked(messages: list[Message], index: int) -> Message:
     neighbours = messages[max(index - 1, 0) : index + 2]
     if message["role"] == "assistant" or all(other["role"] != "assistant" for other in neighbours):
         return message
-    content = message["content"]
-    parts = [{"type": "text", "text": content}] if isinstance(content, str) else [dict(part) for part in content]
+    parts = [dict(part) for part in parts_of(message)]
     if not any(part["type"] == "text" for part in parts):
         parts.append({"type": "text", "text": ""})
     texts = [part for part in parts if part["type"] == "text"]

@@ -14,10 +14,10 @@ from transformers import AutoModelForCausalLM
 from horizon.batch import IGNORED
 from horizon.config import TrainingArguments
 from horizon.data import images
-from horizon.data.chat import ChatTemplate, Span
-from horizon.data.pairs import read_pair
+from horizon.data.chat import ChatTemplate, TextRange
+from horizon.data.pairs import parse_pair
 from horizon.data.row import MAX_ROW_CHARACTERS, TOKEN_TYPES, Record, Row, RowError, digest
-from horizon.data.shapes import Document, RowLayout, read_document
+from horizon.data.shapes import ParsedRow, RowLayout, parse_row
 from horizon.data.token_rows import from_tokens, integers, mask_image_tokens
 from horizon.errors import UsageError
 
@@ -26,31 +26,35 @@ NO_TARGET, IMAGE_CUT = "with no token to train on", "with an image past max_leng
 UNUSED = "unused:"
 """Followed by a message key that the chat template never reads."""
 
-# Far more than a token holds on average, so that a long row's tail need not be tokenised only to be cut.
+# A long row is first tokenised only as far as max_length is likely to reach. Tokens average far fewer characters.
 _CHARACTERS_PER_TOKEN = 16
 _MARGIN_TOKENS = 256
 
 
 class Encoded(NamedTuple):
+    """The result of encoding one row."""
+
     row: Row | None
     """None if the row is dropped."""
     digest: int
     facts: list[str]
-    """What to count the row under."""
+    """The counters that the row adds to, such as `KEPT` and `CUT`."""
 
 
 class Encoder:
+    """Turns a row as the user wrote it into token ids and labels, and checks those against the model."""
+
     def __init__(self, args: TrainingArguments, processor: Any, config: Any, *, raw: bool = False) -> None:
         """With `raw`, rows are left as they are, for a user's collator."""
         self.args, self.processor, self.config, self.raw = args, processor, config, raw
         self.tokenizer = getattr(processor, "tokenizer", processor)
         self._text_config = config.get_text_config() if config is not None else None
-        self._sees_images = hasattr(processor, "image_processor")
+        self._takes_images = hasattr(processor, "image_processor")
         self._templates: dict[str, ChatTemplate] = {}
 
     def __call__(self, record: Record, layout: RowLayout) -> Encoded:
         try:
-            return self._unchanged(record) if self.raw else self._encode(record, layout)
+            return self._encode_raw(record) if self.raw else self._encode(record, layout)
         except RowError as error:
             raise UsageError(f"{record.where}: {error}.") from None
         except RecursionError:
@@ -68,7 +72,7 @@ class Encoder:
 
     @functools.cached_property
     def identity(self) -> int:
-        """What, besides the row itself, decides its tokens."""
+        """A digest of all that decides a row's tokens, besides the row itself."""
         settings = ("stage", "max_length", "assistant_only_loss", "completion_only_loss", "dataset_text_field")
         parts: list[Any] = [getattr(self.args, name) for name in settings]
         if self.config is not None:
@@ -77,17 +81,17 @@ class Encoder:
             backend = getattr(self.tokenizer, "backend_tokenizer", None)
             parts += [backend.to_str() if backend else self.tokenizer.get_vocab(), self.tokenizer.special_tokens_map]
             parts += [self._template_source, self.tokenizer.split_special_tokens]
-        if self._sees_images:
+        if self._takes_images:
             parts += [self.processor.to_json_string(), self.processor.image_processor.to_json_string()]
         return digest(*parts)
 
     def attachments(self, record: Record, layout: RowLayout, row: Row) -> Row:
         """`row` with the parts of its record that the cache does not hold."""
-        document = self._read(record, layout)
-        row.columns = document.columns
-        row.images = [images.locate(image, record.folder) for image in document.images]
-        if document.tokens:
-            row.inputs = _cut(from_tokens(document.tokens, self.args, self.config), len(row)).inputs
+        parsed = self._parse(record, layout)
+        row.columns = parsed.columns
+        row.images = [images.locate(image, record.folder) for image in parsed.images]
+        if parsed.tokens:
+            row.inputs = _cut(from_tokens(parsed.tokens, self.args, self.config), len(row)).inputs
         return row
 
     def check_ids(self, ids: np.ndarray, name: str) -> None:
@@ -111,7 +115,10 @@ class Encoder:
 
     @functools.cached_property
     def _has_position_table(self) -> bool:
-        """Configs state a length even where nothing depends on it, so look for a tensor of that length."""
+        """Whether positions are learned, which limits the length.
+
+        Configs state a maximum even where nothing depends on it, so this looks for an embedding of that size.
+        """
         config: Any = self._text_config
         if getattr(config, "rope_parameters", None) or type(config) not in AutoModelForCausalLM._model_mapping:
             return False
@@ -123,44 +130,44 @@ class Encoder:
             if "pos" in name or "wpe" in name
         )
 
-    def _unchanged(self, record: Record) -> Encoded:
+    def _encode_raw(self, record: Record) -> Encoded:
         values = record.values
         ids = values.get("input_ids") if hasattr(values, "get") else None
         ids = np.zeros(0, np.int32) if ids is None else integers(ids, "input_ids")
         self.check_ids(ids, "input_ids")
         return Encoded(Row(ids, ids, raw=values), digest(values), [KEPT])
 
-    def _read(self, record: Record, layout: RowLayout) -> Document:
+    def _parse(self, record: Record, layout: RowLayout) -> ParsedRow:
         if self.args.stage == "dpo":
-            return read_document(record, dataclasses.replace(layout, shape="pair"), "text")
-        document = read_document(record, layout, self.args.dataset_text_field)
-        if document.pair:
+            return parse_row(record, dataclasses.replace(layout, shape="pair"), "text")
+        parsed = parse_row(record, layout, self.args.dataset_text_field)
+        if parsed.pair:
             raise RowError("the row is a preference pair. Set stage: dpo")
-        return document
+        return parsed
 
     def _encode(self, record: Record, layout: RowLayout) -> Encoded:
-        document = self._read(record, layout)
-        if document.pair:
-            return self._encode_pair(document, layout)
+        parsed = self._parse(record, layout)
+        if parsed.pair:
+            return self._encode_pair(parsed, layout)
         facts: list[str] = []
         content: list[Any] = []
-        if document.tokens:
-            row = from_tokens(document.tokens, self.args, self.config)
+        if parsed.tokens:
+            row = from_tokens(parsed.tokens, self.args, self.config)
             image_end = mask_image_tokens(row, self.config)
         elif self.tokenizer is None:
             raise RowError("the row is text, but the model has no tokenizer. Pass processing_class, or give input_ids")
         else:
-            if document.images and not self._sees_images:
+            if parsed.images and not self._takes_images:
                 raise RowError(
                     "the row has an image, but the model has no image processor. "
                     "Use a vision-language model, or remove the images"
                 )
-            located = [images.locate(image, record.folder) for image in document.images]
+            located = [images.locate(image, record.folder) for image in parsed.images]
             content = [images.open_image(image) for image in located]
-            row, image_end = self._from_text(document, content, facts)
+            row, image_end = self._from_text(parsed, content, facts)
             row.images = located
-            # In a batch with images, the model would look for pixels for it.
-            if self._sees_images and not located and np.isin(row.input_ids, self.processor.image_token_ids).any():
+            # In a batch with other rows' images, the model would expect pixels for a stray image token too.
+            if self._takes_images and not located and np.isin(row.input_ids, self.processor.image_token_ids).any():
                 raise RowError("the text holds the model's image token, but the row has no image. Remove the token")
         limit = self.args.max_length or len(row)
         if image_end > limit:
@@ -168,23 +175,24 @@ class Encoder:
         if len(row) > limit:
             row = _cut(row, limit)
             facts.append(CUT)
-        if not self._finish(row):
+        if not self._check_and_cast(row):
             return Encoded(None, 0, [NO_TARGET])
-        row.columns = document.columns
-        return Encoded(row, digest(*content, *self._content(document, row)), [KEPT, *facts, *[IMAGES] * row.has_images])
+        row.columns = parsed.columns
+        content += self._digest_inputs(parsed, row)
+        return Encoded(row, digest(*content), [KEPT, *facts, *[IMAGES] * row.has_images])
 
-    def _encode_pair(self, pair: Document, layout: RowLayout) -> Encoded:
-        documents = read_pair(pair.pair, layout.tags)
-        whole = self._tokenise_pair(documents)
+    def _encode_pair(self, pair: ParsedRow, layout: RowLayout) -> Encoded:
+        parsed_sides = parse_pair(pair.pair, layout.tags)
+        whole = self._tokenise_pair(parsed_sides)
         chosen, rejected = sides = [_cut(side, self.args.max_length or len(side)) for side in whole]
-        if not all(map(self._finish, sides)):
+        if not all(map(self._check_and_cast, sides)):
             return Encoded(None, 0, [NO_TARGET])
-        content = digest(*map(self._content, documents, sides))
+        content = digest(*map(self._digest_inputs, parsed_sides, sides))
         chosen.rejected, chosen.columns = rejected, pair.columns
-        facts = [CUT] * (max(map(len, whole)) > len(chosen)) + [CHAT] * bool(documents[0].messages)
+        facts = [CUT] * (max(map(len, whole)) > len(chosen)) + [CHAT] * bool(parsed_sides[0].messages)
         return Encoded(chosen, content, [KEPT, *facts])
 
-    def _tokenise_pair(self, sides: list[Document]) -> list[Row]:
+    def _tokenise_pair(self, sides: list[ParsedRow]) -> list[Row]:
         """As in TRL, the targets start at the first token in which the prompt and the two sides differ."""
         if self.tokenizer is None:
             raise RowError("the row is text, but the model has no tokenizer. Pass processing_class")
@@ -202,8 +210,8 @@ class Encoder:
         start = len(os.path.commonprefix([ids.tolist() for ids in all_ids]))  # noqa: RUF071 (tokens, not paths)
         return [Row(ids, np.where(np.arange(len(ids)) < start, IGNORED, ids)) for ids in all_ids[1:]]
 
-    def _finish(self, row: Row) -> bool:
-        """Check the row and give it its final form. False if it has no target."""
+    def _check_and_cast(self, row: Row) -> bool:
+        """Check the row against the model, and cast it to int32. False if it has no target."""
         row.labels[:1] = IGNORED
         if (row.labels == IGNORED).all():
             return False
@@ -213,34 +221,36 @@ class Encoder:
         row.input_ids, row.labels = row.input_ids.astype(np.int32), row.labels.astype(np.int32)
         return True
 
-    def _content(self, document: Document, row: Row) -> list[Any]:
-        if document.messages and "strftime_now" in (source := self.template("tools" in document.options).source):
+    def _digest_inputs(self, parsed: ParsedRow, row: Row) -> list[Any]:
+        """What stands for the row in the fingerprint of the data set."""
+        if parsed.messages and "strftime_now" in (source := self.template("tools" in parsed.options).source):
             # The template prints today's date, and a run must be able to resume tomorrow.
-            return [document.messages, document.options, source, row.labels[row.labels != IGNORED]]
+            return [parsed.messages, parsed.options, source, row.labels[row.labels != IGNORED]]
         return [row.input_ids, row.labels, row.inputs]
 
-    def _from_text(self, document: Document, opened: list[Any], facts: list[str]) -> tuple[Row, int]:
+    def _from_text(self, parsed: ParsedRow, opened: list[Any], facts: list[str]) -> tuple[Row, int]:
+        """The uncut row, and the number of tokens up to its last image's end. Adds to `facts`."""
         tokenizer = self.tokenizer
-        from_start = self.args.completion_only_loss is False or not document.prompt_length
-        spans: Iterable[Span]
-        if document.messages:
-            template = self.template("tools" in document.options)
-            text = template.render(document.messages, document.options)
-            facts += [CHAT, *(UNUSED + key for key in template.unused_reasoning(document.messages))]
-            first = 0 if from_start else document.prompt_length
-            spans = template.replies(document.messages, document.options, text, first)
+        from_start = self.args.completion_only_loss is False or not parsed.prompt_length
+        ranges: Iterable[TextRange]
+        if parsed.messages:
+            template = self.template("tools" in parsed.options)
+            text = template.render(parsed.messages, parsed.options)
+            facts += [CHAT, *(UNUSED + key for key in template.unused_reasoning(parsed.messages))]
+            first = 0 if from_start else parsed.prompt_length
+            ranges = template.replies(parsed.messages, parsed.options, text, first)
             if not self.args.assistant_only_loss:
-                spans = [(0, len(text))] if from_start else [(a, len(text)) for a, _ in itertools.islice(spans, 1)]
+                ranges = [(0, len(text))] if from_start else [(a, len(text)) for a, _ in itertools.islice(ranges, 1)]
         else:
-            text = document.text
+            text = parsed.text
             if text.strip() and tokenizer.eos_token and not text.endswith(tokenizer.eos_token):
                 text += tokenizer.eos_token
-            spans = [(0 if from_start else document.prompt_length, len(text))] if text.strip() else []
+            ranges = [(0 if from_start else parsed.prompt_length, len(text))] if text.strip() else []
         ids, offsets, replaced = self._tokenise(text, opened)
         targets = np.zeros(len(ids), bool)
         last = offsets[min(self.args.max_length or len(ids), len(ids)) - 1, 1] if len(ids) else 0
-        for span in spans:
-            start, end = (_expanded(place, replaced) for place in span)
+        for span in ranges:
+            start, end = (_after_expansion(place, replaced) for place in span)
             if start > last:
                 break
             inside = (offsets[:, 1] > start) & (offsets[:, 0] < end)
@@ -254,7 +264,7 @@ class Encoder:
             places = np.flatnonzero((offsets[:, 1] > start) & (offsets[:, 0] < end))
             targets[places], image_end = False, int(places[-1]) + 1
         labels = np.where(targets, ids, IGNORED)
-        if not document.messages:
+        if not parsed.messages:
             prefix = self._missing_prefix(ids)
             ids, labels = np.r_[prefix, ids], np.r_[np.full_like(prefix, IGNORED), labels]
             image_end += len(prefix)
@@ -270,13 +280,14 @@ class Encoder:
         return encoded["input_ids"][: len(list(itertools.takewhile(bool, encoded["special_tokens_mask"])))]
 
     def _tokenise(self, text: str, opened: list[Any]) -> tuple[np.ndarray, np.ndarray, list[dict[str, Any]]]:
+        """Token ids, their ranges in the text, and the processor's record of the image placeholders it expanded."""
         if len(text) > MAX_ROW_CHARACTERS:
             raise RowError(f"the row is longer than {MAX_ROW_CHARACTERS:,} characters. Split it into shorter rows")
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise RowError(f"the text holds half a character, {text[error.start]!a}. Remove it") from None
-        if opened or (self._sees_images and self.processor.image_token in text):
+        if opened or (self._takes_images and self.processor.image_token in text):
             ids, offsets, replaced = images.expand(self.processor, text, opened)
             return np.array(ids, np.int64), offsets, replaced
         enough = (self.args.max_length or len(text)) + _MARGIN_TOKENS
@@ -289,8 +300,8 @@ class Encoder:
         return np.array(encoded["input_ids"], np.int64), np.array(encoded["offset_mapping"]).reshape(-1, 2), []
 
 
-def _expanded(place: int, replaced: list[dict[str, Any]]) -> int:
-    """A place in the text, after each image's placeholder has grown."""
+def _after_expansion(place: int, replaced: list[dict[str, Any]]) -> int:
+    """An offset in the text, as it is once the images' placeholders have been expanded."""
     return place + next((r["new_span"][1] - r["span"][1] for r in reversed(replaced) if r["span"][1] <= place), 0)
 
 

@@ -23,7 +23,7 @@ _COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 _SPACE = re.compile(r"\s*")
 _TOO_LONG = f"the row is longer than {MAX_ROW_CHARACTERS:,} characters"
 
-Numbered = Iterator[tuple[int, Any]]
+NumberedRows = Iterator[tuple[int, Any]]
 
 
 def kind_of(path: Path) -> str:
@@ -41,9 +41,8 @@ def read_file(path: Path) -> Iterator[Record]:
 def _lines(path: Path, limit: int = MAX_ROW_CHARACTERS) -> Iterator[str]:
     count = 0
     try:
-        with fsspec.core.OpenFile(
-            fsspec.filesystem("file"), str(path), "rt", fsspec.utils.infer_compression(path.name), "utf-8-sig"
-        ) as file:
+        compression = fsspec.utils.infer_compression(path.name)
+        with fsspec.core.OpenFile(fsspec.filesystem("file"), str(path), "rt", compression, "utf-8-sig") as file:
             while line := file.readline(limit):
                 count += 1
                 if len(line) == limit:
@@ -65,7 +64,7 @@ def _bad_json(path: Path, line: int, error: Exception, fix: str) -> UsageError:
     return UsageError(f"{path}, line {line}: this is not valid JSON ({cause}). {fix}")
 
 
-def _json_lines(path: Path) -> Numbered:
+def _read_json_lines(path: Path) -> NumberedRows:
     for number, line in enumerate(_lines(path), 1):
         # Files joined with `cat` carry their byte-order marks along.
         if line := line.lstrip("\ufeff").strip():
@@ -76,7 +75,7 @@ def _json_lines(path: Path) -> Numbered:
                 raise _bad_json(path, number, error, fix) from None
 
 
-def _json(path: Path) -> Numbered:
+def _read_json(path: Path) -> NumberedRows:
     """An array of objects, or objects one after another, which is what many tools write under this suffix."""
     text = "".join(_lines(path, limit=-1))
     decode = json.JSONDecoder().raw_decode
@@ -109,7 +108,7 @@ def _json(path: Path) -> Numbered:
         raise _bad_json(path, getattr(error, "lineno", line), error, "Mend it there.") from None
 
 
-def _table(path: Path) -> Numbered:
+def _read_csv(path: Path) -> NumberedRows:
     """CSV or TSV with a header. Every value stays text."""
     lines = _lines(path)
     skipped = 0
@@ -146,17 +145,17 @@ def _table(path: Path) -> Numbered:
         ) from None
 
 
-def _text(path: Path) -> Numbered:
+def _read_text(path: Path) -> NumberedRows:
     for number, line in enumerate(_lines(path), 1):
         if line.strip():
             yield number, {"text": line.removesuffix("\n")}
 
 
-READERS: dict[str, Callable[[Path], Numbered]] = {
-    ".jsonl": _json_lines,
-    ".ndjson": _json_lines,
-    ".json": _json,
-    ".csv": _table,
-    ".tsv": _table,
-    ".txt": _text,
+READERS: dict[str, Callable[[Path], NumberedRows]] = {
+    ".jsonl": _read_json_lines,
+    ".ndjson": _read_json_lines,
+    ".json": _read_json,
+    ".csv": _read_csv,
+    ".tsv": _read_csv,
+    ".txt": _read_text,
 }

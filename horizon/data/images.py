@@ -16,7 +16,7 @@ from horizon.errors import HorizonError
 
 
 def locate(image: Any, folder: str) -> Any:
-    """An absolute path, a data URL, bytes or a PIL image."""
+    """Resolve an image as a row gives it to an absolute path, a data URL, bytes or a PIL image."""
     if isinstance(image, Mapping):
         image = image.get("bytes") or image.get("path")
     if isinstance(image, bytes | Image.Image) or (isinstance(image, str) and image.startswith("data:")):

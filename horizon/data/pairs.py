@@ -5,20 +5,21 @@ from collections.abc import Mapping
 from typing import Any
 
 from horizon.data.row import Record, RowError
-from horizon.data.shapes import Document, RowLayout, as_text, read_document
+from horizon.data.shapes import ParsedRow, RowLayout, as_text, as_turns, parse_row
 
 _SIDES = ("chosen", "rejected")
+_NO_IMAGES = "the pair has an image, and stage: dpo takes text only. Remove the row"
 
 
-def read_pair(given: dict[str, Any], tags: dict[str, str]) -> list[Document]:
-    """The chosen and the rejected document, whose `prompt_length` is the same."""
+def parse_pair(given: dict[str, Any], tags: dict[str, str]) -> list[ParsedRow]:
+    """The chosen and the rejected side, each with the prompt in front and the same `prompt_length`."""
     if given["images"]:
-        raise _images_refused()
+        raise RowError(_NO_IMAGES)
     turns = any(isinstance(given.get(name), list | Mapping) for name in ("prompt", *_SIDES))
-    return _chats(given, tags) if turns or "system" in given or "tools" in given else _texts(given)
+    return _parse_chats(given, tags) if turns or "system" in given or "tools" in given else _parse_texts(given)
 
 
-def _texts(given: dict[str, Any]) -> list[Document]:
+def _parse_texts(given: dict[str, Any]) -> list[ParsedRow]:
     prompt, chosen, rejected = (as_text(given.get(name, ""), name) for name in ("prompt", *_SIDES))
     length = len(prompt)
     if "prompt" not in given:
@@ -26,23 +27,19 @@ def _texts(given: dict[str, Any]) -> list[Document]:
         # Neither reply is left empty, and a space goes with the word after it.
         if length and (length == min(len(chosen), len(rejected)) or chosen[length - 1] == " "):
             length -= 1
-    return [Document(text=prompt + reply, prompt_length=length) for reply in (chosen, rejected)]
+    return [ParsedRow(text=prompt + reply, prompt_length=length) for reply in (chosen, rejected)]
 
 
-def _chats(given: dict[str, Any], tags: dict[str, str]) -> list[Document]:
+def _parse_chats(given: dict[str, Any], tags: dict[str, str]) -> list[ParsedRow]:
     def turns(value: Any, role: str) -> list[Any]:
-        if isinstance(value, Mapping):
-            return [value]
-        return value if isinstance(value, list) else [{"role": role, "content": value}]
+        return [value] if isinstance(value, Mapping) else as_turns(value, role)
 
-    def read(messages: list[Any]) -> Document:
+    def read(messages: list[Any]) -> ParsedRow:
         extras = {name: value for name, value in given.items() if name not in ("prompt", *_SIDES)}
-        document = read_document(
-            Record(extras | {"messages": messages}, ""), RowLayout(shape="messages", tags=tags), "text"
-        )
-        if document.images:
-            raise _images_refused()
-        return document
+        parsed = parse_row(Record(extras | {"messages": messages}, ""), RowLayout(shape="messages", tags=tags), "text")
+        if parsed.images:
+            raise RowError(_NO_IMAGES)
+        return parsed
 
     prompt, replies = turns(given.get("prompt", []), "user"), [turns(given[name], "assistant") for name in _SIDES]
     if not all(replies):
@@ -50,7 +47,7 @@ def _chats(given: dict[str, Any], tags: dict[str, str]) -> list[Document]:
     # Many data sets give the prompt as text, and again at the start of both conversations.
     if not isinstance(given.get("prompt"), list) and len(replies[0]) > 1 and replies[0][0] == replies[1][0]:
         prompt = []
-    chosen, rejected = documents = [read(prompt + reply) for reply in replies]
+    chosen, rejected = sides = [read(prompt + reply) for reply in replies]
     length = len(chosen.messages) - len(replies[0])
     if not prompt:
         same = [a == b for a, b in zip(chosen.messages[:-1], rejected.messages[:-1], strict=False)]
@@ -58,8 +55,4 @@ def _chats(given: dict[str, Any], tags: dict[str, str]) -> list[Document]:
     if not length:
         raise RowError("chosen and rejected start with different messages, so they share no prompt. Add `prompt`")
     chosen.prompt_length = rejected.prompt_length = length
-    return documents
-
-
-def _images_refused() -> RowError:
-    return RowError("the pair has an image, and stage: dpo takes text only. Remove the row")
+    return sides

@@ -1,4 +1,4 @@
-"""Rows as the model will see them."""
+"""Printing rows as the model will see them."""
 
 import itertools
 import re
@@ -13,7 +13,8 @@ from horizon.data.rowsets import Rows, RowStream
 _OPEN, _CLOSE = "[[", "]]"
 # Control characters would be obeyed by the terminal, and the others reorder the text around them.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-_LONG_RUN = 8
+_REPEATED_TAG = re.compile(r"(<[^<>\s]+>)\1{8,}")
+"""An image's tokens, which are shown as <image>*64."""
 
 
 def preview(args: TrainingArguments, processor: Any, rows: Rows | RowStream, count: int = 3) -> None:
@@ -24,26 +25,23 @@ def preview(args: TrainingArguments, processor: Any, rows: Rows | RowStream, cou
         titles = [f"Row {number}"] if row.rejected is None else [f"Pair {number}, chosen", f"Pair {number}, rejected"]
         for title, document in zip(titles, row.documents, strict=True):
             print(f"\n--- {title}: {len(document):,} tokens, {int((document.labels != IGNORED).sum()):,} trained ---")
-            print(_UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], _marked(document, tokenizer)))
+            print(_UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], _bracketed(document, tokenizer)))
     subject = "Rows" if isinstance(rows, Rows) else "The stream's first rows"
     print(f"\n{subject}: {counts(rows.facts, args)}.")
     if isinstance(rows, Rows) and args.stage == "dpo":
         print(f"Training on {len(rows):,} pairs; the longest side has {rows.lengths.max():,} tokens.")
     elif isinstance(rows, Rows):
-        print(
-            f"Training on {len(rows):,} rows of {rows.lengths.sum():,} tokens; the longest has {rows.lengths.max():,}."
-        )
+        tokens, longest = rows.lengths.sum(), rows.lengths.max()
+        print(f"Training on {len(rows):,} rows of {tokens:,} tokens; the longest has {longest:,}.")
 
 
-def _marked(row: Row, tokenizer: Any) -> str:
+def _bracketed(row: Row, tokenizer: Any) -> str:
     pieces = []
     tokens = zip(row.input_ids.tolist(), row.labels.tolist(), strict=True)
     for trained, group in itertools.groupby(tokens, lambda token: token[1] != IGNORED):
         ids = [token for token, _ in group]
         text = " ".join(map(str, ids)) if tokenizer is None else tokenizer.decode(ids)
         if row.has_images:
-            text = re.sub(
-                rf"(<[^<>\s]+>)\1{{{_LONG_RUN},}}", lambda run: f"{run[1]}*{len(run[0]) // len(run[1])}", text
-            )
+            text = _REPEATED_TAG.sub(lambda run: f"{run[1]}*{len(run[0]) // len(run[1])}", text)
         pieces.append(f"{_OPEN}{text}{_CLOSE}" if trained else text)
     return (" " if tokenizer is None else "").join(pieces)

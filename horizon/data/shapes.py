@@ -38,7 +38,7 @@ Message = dict[str, Any]
 
 @dataclass(frozen=True)
 class RowLayout:
-    """What the user said about a data set's columns."""
+    """The user's description of a data set: its columns' names, its rows' shape, and its words for roles."""
 
     columns: dict[str, str] = field(default_factory=dict)
     shape: str | None = None
@@ -54,14 +54,14 @@ class RowLayout:
 
 
 @dataclass
-class Document:
-    """A row in Horizon's own terms. Exactly one of `messages`, `text`, `tokens` and `pair` is filled."""
+class ParsedRow:
+    """A row of any shape, before tokenising. Exactly one of `messages`, `text`, `tokens` and `pair` is filled."""
 
     messages: list[Message] = field(default_factory=list)
     text: str = ""
     tokens: dict[str, Any] = field(default_factory=dict)
     pair: dict[str, Any] = field(default_factory=dict)
-    """A preference row's values, for `read_pair`."""
+    """A preference row's values, for `parse_pair`."""
     prompt_length: int = 0
     """The messages, or the characters of the text, that are the prompt of a prompt and completion."""
     options: dict[str, Any] = field(default_factory=dict)
@@ -70,12 +70,12 @@ class Document:
     columns: dict[str, Any] = field(default_factory=dict)
 
 
-def read_document(record: Record, layout: RowLayout, text_field: str) -> Document:
+def parse_row(record: Record, layout: RowLayout, text_field: str) -> ParsedRow:
     values = record.values
     if not isinstance(values, Mapping):
         raise RowError(f'the row is a {type(values).__name__}. Make each row an object, like {{"messages": [...]}}')
-    keys = _keys(values, ({"text": text_field} if text_field != "text" else {}) | layout.columns, layout.columns)
-    shape = layout.shape or _recognise(values, keys, layout, text_field)
+    keys = _column_keys(values, ({"text": text_field} if text_field != "text" else {}) | layout.columns, layout.columns)
+    shape = layout.shape or _detect_shape(values, keys, layout, text_field)
     if shape in ("messages", "sharegpt") and (key := keys.get(_SHAPES[shape][0][0], keys.get("messages"))):
         keys = {name: other for name, other in keys.items() if other != key} | {_SHAPES[shape][0][0]: key}
     required, optional = _SHAPES[shape]
@@ -89,27 +89,27 @@ def read_document(record: Record, layout: RowLayout, text_field: str) -> Documen
             raise RowError(f"{brief(keys.get(name, name))} has no value. Fill it in, or remove the row")
     used = {keys[name] for name in row}
     row = {name: value for name, value in row.items() if value is not None}
-    document = Document(columns={key: value for key, value in values.items() if key not in used})
+    parsed = ParsedRow(columns={key: value for key, value in values.items() if key not in used})
     if shape == "tokens":
-        document.tokens = {name: _parsed(value, name) for name, value in row.items()}
-        return document
+        parsed.tokens = {name: _from_json(value, name) for name, value in row.items()}
+        return parsed
     if record.from_arrow:
         row = _without_nulls(row)
     images = _listed_images(row)
     if shape == "pair":
-        document.pair = row | {"images": images}
+        parsed.pair = row | {"images": images}
     elif shape == "text":
-        document.text, document.images = as_text(row["text"], "text"), images
+        parsed.text, parsed.images = as_text(row["text"], "text"), images
     elif shape == "prompt_completion" and not (images or _is_chat(row)):
         prompt, completion = (as_text(row[name], name) for name in required)
-        document.text, document.prompt_length = prompt + completion if completion else "", len(prompt)
+        parsed.text, parsed.prompt_length = prompt + completion if completion else "", len(prompt)
     else:
-        _read_chat(document, shape, row, layout.tags)
-        document.images = _place_images(document.messages, images)
-    return document
+        _parse_chat(parsed, shape, row, layout.tags)
+        parsed.images = _place_images(parsed.messages, images)
+    return parsed
 
 
-def _keys(values: Mapping[Any, Any], mapped: dict[str, str], demanded: dict[str, str]) -> dict[str, Any]:
+def _column_keys(values: Mapping[Any, Any], mapped: dict[str, str], user_columns: dict[str, str]) -> dict[str, Any]:
     """The row's key for each of Horizon's names. Letter case and spaces around a key do not count."""
     folded = {str(key).strip().lower(): key for key in values}
     taken = {name.strip().lower() for name in mapped.values()}
@@ -120,12 +120,12 @@ def _keys(values: Mapping[Any, Any], mapped: dict[str, str], demanded: dict[str,
         keys.pop(name, None)
         if (key := column if column in values else folded.get(column.strip().lower())) is not None:
             keys[name] = key
-        elif name in demanded and any(name in required for required, _ in _SHAPES.values()):
+        elif name in user_columns and any(name in required for required, _ in _SHAPES.values()):
             raise RowError(f"there is no column {brief(column)}, only {_names(values)}. Correct `columns`")
     return keys
 
 
-def _recognise(values: Mapping[Any, Any], keys: dict[str, Any], layout: RowLayout, text_field: str) -> str:
+def _detect_shape(values: Mapping[Any, Any], keys: dict[str, Any], layout: RowLayout, text_field: str) -> str:
     # A column that the user named decides the shape, even if the row would fit another.
     named = {*layout.columns, *(["text"] if text_field != "text" else [])}
     for shape in sorted(_SHAPES, key=lambda shape: named.isdisjoint(_SHAPES[shape][0])):
@@ -153,13 +153,22 @@ def _without_nulls(value: Any) -> Any:
 
 
 def as_text(value: Any, name: str) -> str:
-    # A float or a truth value has lost its spelling (1.10, TRUE). A whole number has not.
+    # A float or a boolean cannot be turned back into what was written (1.10, TRUE). An integer can.
     if isinstance(value, bool) or not isinstance(value, str | int):
         raise RowError(f"{name} is {brief(value)}, not text. Write it as a string")
     return str(value)
 
 
-def _parsed(value: Any, name: str) -> Any:
+def as_turns(value: Any, role: str) -> list[Any]:
+    return value if isinstance(value, list) else [{"role": role, "content": value}]
+
+
+def parts_of(message: Message) -> list[dict[str, Any]]:
+    content = message["content"]
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def _from_json(value: Any, name: str) -> Any:
     """CSV, and many data sets, hold lists and objects as JSON text."""
     if not isinstance(value, str):
         return value
@@ -169,8 +178,8 @@ def _parsed(value: Any, name: str) -> Any:
         raise RowError(f"{name} is the text {brief(value)}, which is not JSON. Write a list or an object") from None
 
 
-def _list(value: Any, name: str) -> list[Any]:
-    value = _parsed(value, name)
+def _as_list(value: Any, name: str) -> list[Any]:
+    value = _from_json(value, name)
     if not isinstance(value, list | tuple | np.ndarray):
         raise RowError(f"{name} is {brief(value)}, not a list. Put it in one")
     if len(value) > MAX_MESSAGES:
@@ -178,39 +187,37 @@ def _list(value: Any, name: str) -> list[Any]:
     return list(value)
 
 
-def _read_chat(document: Document, shape: str, row: dict[str, Any], tags: dict[str, str]) -> None:
-    def turns(name: str, role: str) -> list[Any]:
-        return row[name] if isinstance(row[name], list) else [{"role": role, "content": row[name]}]
-
+def _parse_chat(parsed: ParsedRow, shape: str, row: dict[str, Any], tags: dict[str, str]) -> None:
     if shape == "alpaca":
         request = [as_text(row.get(name, ""), name) for name in ("instruction", "input")]
-        pairs = [_list(pair, "history") for pair in _list(row.get("history", []), "history")]
+        pairs = [_as_list(pair, "history") for pair in _as_list(row.get("history", []), "history")]
         if any(len(pair) != 2 for pair in pairs):
             raise RowError("an entry of history is not a pair. Write each as [request, reply]")
         pairs.append(["\n".join(filter(None, request)), as_text(row["output"], "output")])
         given = [{"role": ("user", "assistant")[i], "content": pair[i]} for pair in pairs for i in (0, 1)]
     elif shape == "prompt_completion":
-        given = _list(turns("prompt", "user") + turns("completion", "assistant"), "prompt")
-        document.prompt_length = len(turns("prompt", "user"))
+        prompt = as_turns(row["prompt"], "user")
+        given = _as_list(prompt + as_turns(row["completion"], "assistant"), "prompt")
+        parsed.prompt_length = len(prompt)
     else:
-        given = _list(row[_SHAPES[shape][0][0]], _SHAPES[shape][0][0])
-    messages = [_message(message, number, tags) for number, message in enumerate(given, 1)]
+        given = _as_list(row[_SHAPES[shape][0][0]], _SHAPES[shape][0][0])
+    messages = [_parse_message(message, number, tags) for number, message in enumerate(given, 1)]
     if not messages:
         raise RowError("the conversation has no messages. Fill it in, or remove the row")
     if row.get("system") and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": as_text(row["system"], "system")})
-        document.prompt_length += bool(document.prompt_length)
-    options = _parsed(row.get("chat_template_kwargs", {}), "chat_template_kwargs") or {}
+        parsed.prompt_length += bool(parsed.prompt_length)
+    options = _from_json(row.get("chat_template_kwargs", {}), "chat_template_kwargs") or {}
     if not isinstance(options, Mapping):
         raise RowError(f"chat_template_kwargs is {brief(options)}. Write an object")
-    document.messages, document.options = messages, dict(options)
-    if tools := [_parsed(tool, "a tool") for tool in _list(row.get("tools", []), "tools")]:
+    parsed.messages, parsed.options = messages, dict(options)
+    if tools := [_from_json(tool, "a tool") for tool in _as_list(row.get("tools", []), "tools")]:
         # ShareGPT lists bare functions, where templates expect them wrapped.
         bare = shape == "sharegpt" and all(isinstance(tool, dict) and "function" not in tool for tool in tools)
-        document.options["tools"] = [{"type": "function", "function": tool} for tool in tools] if bare else tools
+        parsed.options["tools"] = [{"type": "function", "function": tool} for tool in tools] if bare else tools
 
 
-def _message(given: Any, number: int, tags: dict[str, str]) -> Message:
+def _parse_message(given: Any, number: int, tags: dict[str, str]) -> Message:
     name = f"message {number}"
     if not isinstance(given, Mapping):
         raise RowError(f'{name} is {brief(given)}. Write it as {{"role": ..., "content": ...}}')
@@ -225,29 +232,29 @@ def _message(given: Any, number: int, tags: dict[str, str]) -> Message:
         raise RowError(f"{name} has the unknown role {brief(spoken)}. Use system, user, assistant or tool")
     content = message.pop(content_key) if content_key else ""
     if role == "function_call":
-        calls = _parsed(content, name)
+        calls = _from_json(content, name)
         role, content, message["tool_calls"] = "assistant", "", calls if isinstance(calls, list) else [calls]
     elif "function_call" in message:
         message["tool_calls"] = [message.pop("function_call")]
-    if calls := _list(message.pop("tool_calls", []), f"tool_calls of {name}"):
-        message["tool_calls"] = [_tool_call(call, name) for call in calls]
+    if calls := _as_list(message.pop("tool_calls", []), f"tool_calls of {name}"):
+        message["tool_calls"] = [_parse_tool_call(call, name) for call in calls]
     elif content_key is None:
         raise RowError(f"{name} has no content. Add `content`, or remove the message")
     parts = isinstance(content, list) and all(isinstance(part, Mapping | str) for part in content)
     if role == "tool" and not isinstance(content, str) and not (parts and any(map(_is_part, content))):
         content = json.dumps(content, ensure_ascii=False, default=str)
     elif parts:
-        content = [_part(part, name) for part in content]
+        content = [_parse_part(part, name) for part in content]
     else:
         content = as_text(content, f"the content of {name}")
     return {"role": role, "content": content, **message}
 
 
-def _tool_call(call: Any, name: str) -> dict[str, Any]:
+def _parse_tool_call(call: Any, name: str) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise RowError(f'a tool call in {name} has no name. Write it as {{"name": ..., "arguments": ...}}')
-    arguments = _parsed(function.get("arguments"), f"`arguments` in {name}") or {}
+    arguments = _from_json(function.get("arguments"), f"`arguments` in {name}") or {}
     outer = call if function is not call else {key: call[key] for key in ("id",) if key in call}
     return {"type": "function", **outer, "function": {"name": function["name"], "arguments": arguments}}
 
@@ -256,7 +263,7 @@ def _is_part(part: Any) -> bool:
     return isinstance(part, Mapping) and part.get("type") in ("text", "image", "image_url")
 
 
-def _part(part: Any, name: str) -> dict[str, Any]:
+def _parse_part(part: Any, name: str) -> dict[str, Any]:
     if isinstance(part, str):
         return {"type": "text", "text": part}
     kind = part.get("type") or next((key for key in ("text", "image", "image_url") if key in part), None)
@@ -271,29 +278,25 @@ def _part(part: Any, name: str) -> dict[str, Any]:
 def _listed_images(row: dict[str, Any]) -> list[Any]:
     images = row.get("images", row.get("image", []))
     if isinstance(images, str) and images.strip()[:1] in ("", "["):
-        images = _list(images, "images")
+        images = _as_list(images, "images")
     return list(images) if isinstance(images, list | tuple) else [images]
 
 
 def _place_images(messages: list[Message], listed: list[Any]) -> list[Any]:
     """Give each image an empty part, as templates expect, and return the images in the order of their parts."""
 
-    def parts_of(message: Message) -> list[dict[str, Any]]:
-        content = message["content"]
-        return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-    def slots() -> list[dict[str, Any]]:
+    def image_parts() -> list[dict[str, Any]]:
         return [part for message in messages for part in parts_of(message) if part["type"] == "image"]
 
-    if listed and not slots():
+    if listed and not image_parts():
         for message in messages:
             if isinstance(text := message["content"], str) and _IMAGE_TAG in text:
                 first, *rest = ({"type": "text", "text": piece} for piece in text.split(_IMAGE_TAG))
                 parts = [first, *(part for piece in rest for part in ({"type": "image"}, piece))]
                 message["content"] = [part for part in parts if part.get("text") != ""]
-        if not slots() and (user := next((message for message in messages if message["role"] == "user"), None)):
+        if not image_parts() and (user := next((message for message in messages if message["role"] == "user"), None)):
             user["content"] = [{"type": "image"} for _ in listed] + parts_of(user)
-    images = [part.pop("image", None) for part in slots()]
+    images = [part.pop("image", None) for part in image_parts()]
     if (empty := sum(image is None for image in images)) != len(listed):
         raise RowError(f"the messages have places for {empty} images, but the row lists {len(listed)}. Make them agree")
     remaining = iter(listed)

@@ -62,12 +62,13 @@ class DataSource:
         return Record(self.table[index], f"{self.label}, row {index + 1}", str(folder.absolute()), True)
 
     def narrowed(self, start: int, stop: int | None) -> "DataSource":
+        """The same data set with only these of its rows."""
         first, last = self.span
         stops = [end for end in (last, None if stop is None else first + stop) if end is not None]
         return replace(self, span=(first + start, min(stops, default=None)))
 
     def identity(self) -> str | None:
-        """What changes whenever the rows do. None for rows in memory, which are not cached."""
+        """A digest that changes whenever the rows do. None for rows in memory, which are not cached."""
         if self.table is not None:
             return str(self.table._fingerprint)
         hasher = xxhash.xxh3_128()
@@ -87,6 +88,7 @@ def datasets_cache() -> Path:
 
 
 def from_python(dataset: Any, label: str) -> DataSource:
+    """A data set that was passed in: a list, a torch data set, or a Dataset or IterableDataset."""
     # Importing datasets takes a second or two, and whoever passes one of its objects has done it already.
     if (datasets := sys.modules.get("datasets")) and isinstance(dataset, datasets.Dataset | datasets.IterableDataset):
         return _from_arrow(dataset, label, [])
@@ -108,6 +110,7 @@ def from_python(dataset: Any, label: str) -> DataSource:
 
 
 def from_spec(spec: DatasetSpec, dataset_dir: str, *, streaming: bool, evaluation: bool) -> DataSource:
+    """A data set that a recipe names."""
     tags: dict[str, str] = {}
     if not os.path.isfile(spec.path) and (listed := look_up(spec, dataset_dir)):  # noqa: PTH113 (no error if too long)
         spec, tags = listed
@@ -116,7 +119,7 @@ def from_spec(spec: DatasetSpec, dataset_dir: str, *, streaming: bool, evaluatio
     split, _, rows = (spec.split or "").partition("[")
     source = _locate(spec, [split] if split else splits, streaming)
     if rows:
-        source = source.narrowed(*_slice(spec, source, streaming))
+        source = source.narrowed(*_row_range(spec, source, streaming))
     return replace(source.narrowed(0, spec.max_rows), layout=layout, weight=spec.weight)
 
 
@@ -132,18 +135,18 @@ def _locate(spec: DatasetSpec, splits: list[str], streaming: bool) -> DataSource
             return _from_hub(spec, splits, streaming)
         if spec.data_files:
             patterns = [spec.data_files] if isinstance(spec.data_files, str) else spec.data_files
-            files = [file for pattern in patterns for file in _matches(str(path / os.path.expanduser(pattern)))]  # noqa: PTH111
+            files = [file for pattern in patterns for file in _matching_files(str(path / os.path.expanduser(pattern)))]  # noqa: PTH111
         else:
             files = _files_of_split(path, splits, spec.split is not None)
             shown = ", ".join(str(file.relative_to(path)) for file in files[:3])
             logger.info("%s: reading %s%s.", spec.path, shown, f" and {len(files) - 3:,} more" * (len(files) > 3))
     elif _is_hub_id(spec.path):
-        _reach_hub(spec.path)
+        _check_on_hub(spec.path)
         return _from_hub(spec, splits, streaming)
     else:
         if spec.name or spec.data_files:
             raise UsageError(f"{spec.path} is not a folder or a Hub id, so it takes no name or data_files. Check it.")
-        files = _matches(location)
+        files = _matching_files(location)
         if spec.split and splits != ["train"]:
             raise UsageError(
                 f"{spec.path} has no split {brief(splits[0])}: files have only train. "
@@ -161,11 +164,11 @@ def _locate(spec: DatasetSpec, splits: list[str], streaming: bool) -> DataSource
 
 
 def _lists_subsets(card: Path) -> bool:
-    """A copy of a Hub repository says in its card which files make which subset and split."""
+    """Whether a README is the card of a Hub repository, which says which files make each subset and split."""
     return card.is_file() and bool(re.search(rb"(?m)^configs:", card.read_bytes()))
 
 
-def _matches(pattern: str) -> list[Path]:
+def _matching_files(pattern: str) -> list[Path]:
     names = [pattern] if os.path.isfile(pattern) else glob.glob(pattern, recursive=True)  # noqa: PTH113, PTH207
     files = sorted(Path(name) for name in names if Path(name).is_file())
     if not files:
@@ -206,8 +209,8 @@ def _is_hub_id(name: str) -> bool:
     return bool(shaped) and kind_of(Path(name)) not in _KINDS and not Path(name).parent.exists()
 
 
-def _reach_hub(name: str) -> None:
-    """One request with no retries, since a mistyped folder looks like a Hub id and `load_dataset` keeps trying."""
+def _check_on_hub(name: str) -> None:
+    """Check that the Hub has the data set. A mistyped folder looks like a Hub id, and `load_dataset` would retry."""
     cached = {folder.name.replace("_", "").lower() for folder in datasets_cache().glob("*___*")}
     if re.sub("[_/]", "", name).lower() in cached:
         return
@@ -254,7 +257,7 @@ def _from_arrow(dataset: Any, label: str, files: list[Path]) -> DataSource:
     return DataSource(label, read, files=files, table=dataset if sized and dataset.cache_files else None, sized=sized)
 
 
-def _slice(spec: DatasetSpec, source: DataSource, streaming: bool) -> tuple[int, int | None]:
+def _row_range(spec: DatasetSpec, source: DataSource, streaming: bool) -> tuple[int, int | None]:
     match = re.fullmatch(r"[^\[]+\[(-?\d{1,18}%?)?:(-?\d{1,18}%?)?\]", (spec.split or "").replace(" ", ""))
     if not match:
         raise UsageError(f"The split {brief(spec.split)} is not understood. Write it like train[:500] or train[10%:].")

@@ -41,7 +41,7 @@ def from_tokens(given: dict[str, Any], args: TrainingArguments, config: Any) -> 
 
 
 def mask_image_tokens(row: Row, config: Any) -> int:
-    """Returns how many tokens must be kept for every image to stay whole."""
+    """Take the image tokens out of the loss. Returns how many tokens must be kept for every image to stay whole."""
     if not row.has_images:
         return 0
     token = getattr(config, "image_token_id", None)
@@ -53,6 +53,7 @@ def mask_image_tokens(row: Row, config: Any) -> int:
 
 
 def integers(value: Any, name: str) -> np.ndarray:
+    """One row of a column, as a flat int64 array."""
     try:
         array = np.asarray(value.cpu() if isinstance(value, torch.Tensor) else value)
     except (ValueError, TypeError):

@@ -20,29 +20,30 @@ from horizon.data.sources import DataSource
 from horizon.errors import HorizonError
 from horizon.machine import usable_cores
 
-CHUNK_ROWS = 64
+ROWS_PER_TASK = 64
 ROWS_BEFORE_FORKING = 1024
 """A small data set is done before processes would have started."""
-_MOST_PROCESSES = 16
+_MAX_PROCESSES = 16
 
 Result = TypeVar("Result")
 Work = Callable[[int, Record], Result]
 Numbered = tuple[int, Record | None]
 
 _job: tuple[DataSource, Work[Any]]
+"""Set in each worker. It is inherited through the fork, so it need not be picklable."""
 
 
 def tokenise(source: DataSource, work: Work[Result], args: TrainingArguments, *, parallel: bool) -> Iterator[Result]:
     """`work(number, record)` for each row, in order."""
-    processes = args.dataset_num_proc or min(usable_cores(), _MOST_PROCESSES)
+    processes = args.dataset_num_proc or min(usable_cores(), _MAX_PROCESSES)
     rows: Iterator[Numbered] = enumerate(source.records())
     total = None
     if source.table is not None:
         # Each process reads a table for itself, so that images are not decoded here and sent there.
         total = len(range(len(source.table))[slice(*source.span)])
         rows = enumerate(itertools.repeat(None, total))
-    here = itertools.islice(rows, ROWS_BEFORE_FORKING if parallel and processes > 1 else None)
-    results = itertools.chain(_results(source, work, here), _forked(source, work, rows, processes))
+    in_this_process = itertools.islice(rows, ROWS_BEFORE_FORKING if parallel and processes > 1 else None)
+    results = itertools.chain(_results(source, work, in_this_process), _in_workers(source, work, rows, processes))
     hidden = args.disable_tqdm or None  # None hides the bar unless there is a terminal.
     yield from tqdm(results, f"Tokenising {source.label}", total, unit=" rows", disable=hidden, delay=1, leave=False)
 
@@ -51,17 +52,17 @@ def _results(source: DataSource, work: Work[Result], rows: Iterable[Numbered]) -
     return (work(number, record or source.record(number)) for number, record in rows)
 
 
-def _forked(source: DataSource, work: Work[Result], rows: Iterator[Numbered], processes: int) -> Iterator[Result]:
-    if not (chunk := list(itertools.islice(rows, CHUNK_ROWS))):
+def _in_workers(source: DataSource, work: Work[Result], rows: Iterator[Numbered], processes: int) -> Iterator[Result]:
+    if not (task := list(itertools.islice(rows, ROWS_PER_TASK))):
         return
     # Forked, because a new interpreter would spend ten seconds on imports, and would run the user's script again.
-    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _start, (source, work))
+    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _start_worker, (source, work))
     pending: deque[Future[list[Result]]] = deque()
     try:
-        while chunk or pending:
-            while chunk and len(pending) < 2 * processes:
-                pending.append(pool.submit(_do_chunk, chunk))
-                chunk = list(itertools.islice(rows, CHUNK_ROWS))
+        while task or pending:
+            while task and len(pending) < 2 * processes:
+                pending.append(pool.submit(_run_task, task))
+                task = list(itertools.islice(rows, ROWS_PER_TASK))
             yield from pending.popleft().result()
     except BrokenProcessPool:
         raise HorizonError("A tokenising process was killed, perhaps for memory. Lower dataset_num_proc.") from None
@@ -69,7 +70,7 @@ def _forked(source: DataSource, work: Work[Result], rows: Iterator[Numbered], pr
         pool.shutdown(cancel_futures=True)
 
 
-def _start(source: DataSource, work: Work[Any]) -> None:
+def _start_worker(source: DataSource, work: Work[Any]) -> None:
     global _job
     _job = source, work
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -85,5 +86,5 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
-def _do_chunk(rows: list[Numbered]) -> list[Any]:
+def _run_task(rows: list[Numbered]) -> list[Any]:
     return list(_results(*_job, rows))

@@ -20,6 +20,7 @@ from transformers.core_model_loading import (
 )
 
 from horizon.errors import UsageError
+from horizon.store import Layout
 from horizon.store.files import FileTensor
 
 
@@ -64,6 +65,13 @@ class TensorMapping:
     @property
     def size_bytes(self) -> int:
         return sum(tensor.size_bytes for tensor in self.tensors)
+
+    def verbatim_name(self, layout: Layout, store_names: Mapping[str, str]) -> str | None:
+        """The store's weight whose bytes are exactly those of the file tensors, if there is one."""
+        if self.conversion is not None or not self.shapes:
+            return None
+        name = store_names[next(iter(self.shapes))]
+        return name if layout.entries[name].spec.dtype == self.tensors[0].dtype else None
 
 
 def store_names(skeleton: PreTrainedModel) -> dict[str, str]:

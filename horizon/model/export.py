@@ -20,7 +20,7 @@ import torch
 from horizon.errors import HorizonError
 from horizon.model.conversion import TensorMapping
 from horizon.model.repository import INDEX, WEIGHTS
-from horizon.store import Layout, Store, TensorSpec
+from horizon.store import Store, TensorSpec
 from horizon.store.files import Export, TensorFile, TensorGroup, flat_slices, shard, sync, trim_heap, write_files
 
 SHARD_BYTES = 2 << 30
@@ -33,14 +33,6 @@ _ADAPTER_FILES = (ADAPTER_WEIGHTS, "adapter_config.json")
 
 _STAGING = ".partial-model"
 _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+(-\d+)?)?\.safetensors|model\.safetensors\.index\.json")
-
-
-def verbatim_name(mapping: TensorMapping, layout: Layout, names: Mapping[str, str]) -> str | None:
-    """The store's weight whose bytes are exactly those of the mapping's file tensors, if there is one."""
-    if mapping.conversion is not None or not mapping.shapes:
-        return None
-    name = names[next(iter(mapping.shapes))]
-    return name if layout.entries[name].spec.dtype == mapping.tensors[0].dtype else None
 
 
 class ExportReader:
@@ -63,7 +55,7 @@ class ExportReader:
         self._source_files, self._source_state = source_files, source_state
 
     def verbatim_name(self, mapping: TensorMapping) -> str | None:
-        name = verbatim_name(mapping, self._store.layout, self._names)
+        name = mapping.verbatim_name(self._store.layout, self._names)
         return None if name in self._merged else name
 
     def data(self, mapping: TensorMapping) -> Iterator[torch.Tensor]:

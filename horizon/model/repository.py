@@ -6,16 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import errors as hub_errors
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
-from huggingface_hub.errors import (
-    EntryNotFoundError,
-    GatedRepoError,
-    HfHubHTTPError,
-    HFValidationError,
-    LocalEntryNotFoundError,
-    RepositoryNotFoundError,
-    RevisionNotFoundError,
-)
 from transformers import CONFIG_MAPPING, AutoConfig, AutoProcessor, AutoTokenizer, PreTrainedConfig
 from transformers.utils import has_file
 
@@ -60,7 +52,7 @@ class Repository:
                 (Path(name) / "config.json").is_file()
                 or isinstance(try_to_load_from_cache(name, "config.json", revision=commit), str)
             )
-        except HFValidationError:
+        except hub_errors.HFValidationError:
             return None
         return cls(name, commit, trust_remote_code) if found else None
 
@@ -70,17 +62,17 @@ class Repository:
             raise UsageError(f"{subject} is a file: give the folder that holds config.json and the safetensors files")
         try:
             return Path(hf_hub_download(self.name, "config.json", revision=self._revision)).parent
-        except HFValidationError:
+        except hub_errors.HFValidationError:
             cause = "is neither a folder nor a valid Hub id: check the path"
-        except GatedRepoError:
+        except hub_errors.GatedRepoError:
             cause = "is gated: accept its terms on the Hub and run `hf auth login`"
-        except RevisionNotFoundError:
+        except hub_errors.RevisionNotFoundError:
             cause = f"has no revision {self._revision!r}: check model_revision"
-        except RepositoryNotFoundError:
+        except hub_errors.RepositoryNotFoundError:
             cause = "is neither a folder nor on the Hub: check the name, or run `hf auth login` if it is private"
-        except (LocalEntryNotFoundError, HfHubHTTPError):
+        except (hub_errors.LocalEntryNotFoundError, hub_errors.HfHubHTTPError):
             cause = "is not a folder, is not cached and could not be fetched: check the name and the connection"
-        except EntryNotFoundError:
+        except hub_errors.EntryNotFoundError:
             cause = "has no config.json on the Hub: check that the name is a whole transformers model's"
         raise UsageError(f"{subject} {cause}")
 
@@ -93,7 +85,7 @@ class Repository:
                 return None
             try:
                 hf_hub_download(self.name, name, revision=self._revision)
-            except EntryNotFoundError:
+            except hub_errors.EntryNotFoundError:
                 return None
             except OSError as error:
                 raise HorizonError(f"could not fetch {name} of {self.name!r}: {first_paragraph(error)}") from error

@@ -18,14 +18,7 @@ from horizon.errors import HorizonError, UsageError
 from horizon.model.adapters import Adapters
 from horizon.model.checks import check_config, check_mappings, check_model
 from horizon.model.conversion import TensorMapping, default_file_tensors, find_mappings, store_names
-from horizon.model.export import (
-    ADAPTER_WEIGHTS,
-    OVERRIDING_FILES,
-    ExportReader,
-    replacing,
-    verbatim_name,
-    write_weights,
-)
+from horizon.model.export import ADAPTER_WEIGHTS, OVERRIDING_FILES, ExportReader, replacing, write_weights
 from horizon.model.fingerprint import checksum_of_model, fingerprint
 from horizon.model.initialize import initialize
 from horizon.model.load import load_files, load_model
@@ -107,6 +100,7 @@ class Source:
             raise UsageError(
                 f"model is a {type(model).__name__}: pass a Hub id, a folder, a PreTrainedModel or a config"
             )
+        self._has_weights = not isinstance(model, PreTrainedConfig)
         check_config(self.config)
         if self._repository is not None:
             self._repository.check_weights()
@@ -197,7 +191,7 @@ class Source:
         """How much of the store's weights an export holds bit for bit, which a checkpoint need not write again."""
         skeleton, mappings = self._file_form(layout)
         names = store_names(skeleton)
-        verbatim = {verbatim_name(mapping, layout, names): mapping for mapping in mappings}
+        verbatim = {mapping.verbatim_name(layout, names): mapping for mapping in mappings}
         return sum(mapping.size_bytes for name, mapping in verbatim.items() if name)
 
     @cached_property
@@ -208,10 +202,6 @@ class Source:
     def _originals(self) -> tuple[dict[str, TensorFile], dict[str, torch.Tensor]]:
         """The source's own tensors by name: in files, and in memory. At most one of the two is filled."""
         return self._repository.weights if self._repository else {}, self._model.tensors if self._model else {}
-
-    @property
-    def _has_weights(self) -> bool:
-        return self._repository is not None or self._model is not None
 
     def _build(self, dtype: torch.dtype) -> PreTrainedModel:
         return build_skeleton(self.config, dtype, trust_remote_code=self._args.trust_remote_code)

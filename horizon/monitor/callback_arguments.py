@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class CallbackArguments(transformers.TrainingArguments):
-    """A copy of Horizon's settings, with transformers' defaults for every other attribute that a callback may read."""
+    """The `args` that callbacks get: a copy of Horizon's settings, with transformers' defaults for all others."""
 
     # The base class derives these from accelerate's process-wide state, which Horizon does not set up.
     process_index = local_process_index = 0

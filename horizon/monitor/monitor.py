@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 _REQUESTS = "should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log"
 
-# With these set, an integration ends the run by saving the model that it was shown, which holds no weights.
+# With these variables set, an integration would upload the model that callbacks get, which is the weightless skeleton.
 _MODEL_UPLOADS = {
     "wandb": ("WANDB_LOG_MODEL", ("END", "CHECKPOINT")),
     "dvclive": ("HF_DVCLIVE_LOG_MODEL", ("1", "ON", "YES", "TRUE")),
@@ -54,7 +54,10 @@ def check_report_to(args: TrainingArguments) -> list[type]:
 
 
 class Monitor:
-    """The step loop advances `state`, announces events, and reads in `control` what the callbacks ask for."""
+    """A run's callbacks, `TrainerState` and progress display.
+
+    The training loop advances `state`, announces events, and reads in `control` what the callbacks ask for.
+    """
 
     def __init__(
         self,
@@ -71,12 +74,13 @@ class Monitor:
         self._outer_error: BaseException | None = None
         self.state = TrainerState()
         self.control = TrainerControl()
-        self._mark_rank()
+        self._set_rank_flags()
         leads = self.state.is_world_process_zero
-        everyone = [DefaultFlowCallback, *(check_report_to(args) if leads else ()), *(callbacks or ())]
-        self.handler = CallbackHandler(everyone, model, processing_class, optimizer, lr_scheduler)
+        all_callbacks = [DefaultFlowCallback, *(check_report_to(args) if leads else ()), *(callbacks or ())]
+        self.handler = CallbackHandler(all_callbacks, model, processing_class, optimizer, lr_scheduler)
         if not leads:
-            # Otherwise it would ask again for what a callback on rank 0 alone has called off.
+            # Only rank 0 decides when to log, evaluate and save. Otherwise the other ranks would request again
+            # what a callback that runs on rank 0 alone has cancelled.
             self.handler.remove_callback(DefaultFlowCallback)
         self.event("on_init_end")
 
@@ -84,18 +88,19 @@ class Monitor:
         """Start a run afresh, or go on from a checkpoint's `state`."""
         self.state = TrainerState() if state is None else state
         self.control = TrainerControl()
-        self._mark_rank()
+        self._set_rank_flags()
         self.state.max_steps, self.state.num_train_epochs = max_steps, epochs
         self.state.train_batch_size = self._args.per_device_train_batch_size
         self.state.compute_steps(self._args, max_steps)
         self._restore_callbacks()
         self._outer_error = sys.exception()
         self.event("on_train_begin")
-        # A resubmitted job that had stopped early must not train on. Other callbacks stop a run so as to resume it.
+        # A resubmitted job that had stopped early must not train on. This holds for early stopping alone: other
+        # callbacks, such as a time limit, stop a run so that it can be resumed.
         stoppers = [each for each in self.handler.callbacks if isinstance(each, EarlyStoppingCallback)]
-        spent = any(each.early_stopping_patience_counter >= each.early_stopping_patience for each in stoppers)
+        stopped = any(each.early_stopping_patience_counter >= each.early_stopping_patience for each in stoppers)
         if state is not None:
-            self.control.should_training_stop |= any(self._ranks.gather(spent)) if self._ranks else spent
+            self.control.should_training_stop |= any(self._ranks.gather(stopped)) if self._ranks else stopped
         plain = bool(self._args.disable_tqdm) or not self.state.is_world_process_zero
         self._display = Display(self.state.global_step, max_steps, plain=plain)
 
@@ -108,7 +113,7 @@ class Monitor:
             after = self._ranks.gather([bool(getattr(self.control, request)) for request in _REQUESTS])
             for request, old, *new in zip(_REQUESTS, before, *after, strict=True):
                 setattr(self.control, request, all(new) if old else any(new))
-        # A checkpoint may follow any of these.
+        # A checkpoint may follow any of these events, and must hold the callbacks' latest state.
         if name in ("on_step_end", "on_epoch_end", "on_evaluate"):
             self.state.stateful_callbacks = TrainerState(stateful_callbacks=self._stateful()).stateful_callbacks
 
@@ -140,7 +145,7 @@ class Monitor:
         if sys.exception() is self._outer_error:
             self.event("on_train_end")
 
-    def _mark_rank(self) -> None:
+    def _set_rank_flags(self) -> None:
         self.state.is_world_process_zero = self._args.process_index == 0
         self.state.is_local_process_zero = self._args.local_process_index == 0
 
@@ -148,7 +153,7 @@ class Monitor:
         return [callback for callback in self.handler.callbacks if isinstance(callback, ExportableState)]
 
     def _restore_callbacks(self) -> None:
-        """A resumed run must stop early where the unbroken one would. The callbacks keep their new arguments."""
+        """Restore the callbacks' counters, but not their arguments, so that early stopping comes at the same step."""
         for name, saved in self.state.stateful_callbacks.items():
             callbacks = [callback for callback in self._stateful() if type(callback).__name__ == name]
             for callback, entry in zip(callbacks, saved if isinstance(saved, list) else [saved], strict=False):

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 
 class StopRequests:
-    """While entered, `signal` is the number of the first signal that asked the run to stop, or None."""
+    """A context manager that catches SIGTERM and SIGINT. `signal` is the number of the first to arrive, or None."""
 
     def __init__(self) -> None:
         self.signal: int | None = None

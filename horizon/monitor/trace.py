@@ -1,22 +1,19 @@
-"""A trace of the lanes, in the JSON form that Perfetto opens."""
+"""A timeline of compute, copies and updates, in the JSON form that Perfetto opens."""
 
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from horizon.errors import UsageError
 
-if TYPE_CHECKING:
-    from horizon.stream.timeline import Span
-
 _LANES = ("compute", "upload", "drain", "update")
-"""These come first. Several ranks have more."""
+"""The first tracks, in order. Others, as a run with several ranks has, follow as they appear."""
 _END = b"\n]"
 
 
 class Trace:
-    """The file is whole JSON after every step, so a run that is killed leaves one that opens."""
+    """The file at `trace_path`. It is valid JSON after every step, so a killed run leaves one that opens."""
 
     def __init__(self, path: str) -> None:
         self._path = Path(path)
@@ -27,7 +24,8 @@ class Trace:
         except OSError as error:
             raise UsageError(f"trace_path {path} cannot be written ({error.strerror}): choose another") from None
 
-    def add(self, spans: Iterable["Span"]) -> None:
+    def add(self, spans: Iterable[tuple[str, str, float, float]]) -> None:
+        """Append spans of (lane, label, start, end), in seconds. Each lane is one track of the trace."""
         events = []
         for lane, label, start, end in spans:
             if lane not in self._lanes:
@@ -39,6 +37,6 @@ class Trace:
             file.write("".join(f",\n{json.dumps(event)}" for event in events).encode() + _END)
 
     def _new_lane(self, lane: str) -> dict[str, Any]:
-        """Gives the event that names it."""
+        """Number the lane, and return the event that names it."""
         self._lanes[lane] = len(self._lanes)
         return {"ph": "M", "name": "thread_name", "pid": 0, "tid": self._lanes[lane], "args": {"name": lane}}

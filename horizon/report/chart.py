@@ -12,13 +12,15 @@ from horizon.monitor.console import printable
 _LEFT, _RIGHT, _TOP, _BOTTOM = 58, 520, 10, 214
 _COLUMNS = 231
 """More points than this are drawn as each column's mean and range."""
-_MOST_DOTS = 40
+_MAX_DOTS = 40
 _LOG_RATIO = 20
 """Positive values whose highest is this many times their median get a logarithmic axis."""
 
 
 @dataclass
 class Line:
+    """One series of a chart."""
+
     label: str
     steps: np.ndarray
     values: np.ndarray
@@ -26,7 +28,7 @@ class Line:
 
 
 def text(value: object) -> str:
-    """Anything that came from the user, for the page to show as it is."""
+    """A value from the user, escaped for the page."""
     return escape(printable(str(value)))
 
 
@@ -35,9 +37,11 @@ def number(value: float) -> str:
 
 
 def chart(title: str, lines: Sequence[Line], *, from_zero: bool = False, stacked: bool = False) -> str:
-    """Stacked lines must have the same steps."""
+    """A figure element, or nothing if there are no lines. Stacked lines must have the same steps."""
+    if not lines:
+        return ""
     steps = np.concatenate([line.steps for line in lines])
-    x = _Axis(steps.min(), steps.max(), _LEFT, _RIGHT, whole=True)
+    x = _Axis(steps.min(), steps.max(), _LEFT, _RIGHT, integer=True)
     columns = [_columns(line, x) for line in lines]
     if stacked:
         tops = np.cumsum([np.nan_to_num(mean) for _, mean, _, _ in columns], axis=0)
@@ -73,10 +77,10 @@ def chart(title: str, lines: Sequence[Line], *, from_zero: bool = False, stacked
 
 
 class _Axis:
-    """From values to pixels."""
+    """A scale from values to pixels, with its ticks. `integer` keeps the ticks on whole numbers."""
 
     def __init__(
-        self, low: float, high: float, start: float, end: float, *, whole: bool = False, logarithmic: bool = False
+        self, low: float, high: float, start: float, end: float, *, integer: bool = False, logarithmic: bool = False
     ) -> None:
         self._low, self._high = low, high
         self.logarithmic, self._start, self._end = logarithmic, start, end
@@ -85,14 +89,14 @@ class _Axis:
             self.ticks = 10.0 ** np.arange(self._high, self._low - 1, -math.ceil((self._high - self._low) / 6))
             return
         if high - low <= max(1e-5 * abs(high), 1e-100):
-            margin = max(high - low, 1) if whole else abs(high) / 10 if abs(high) > 1e-100 else 1
+            margin = max(high - low, 1) if integer else abs(high) / 10 if abs(high) > 1e-100 else 1
             low, high = max(low - margin, 0) if low >= 0 else low - margin, high + margin
-        rough = max((high - low) / 5, whole)
+        rough = max((high - low) / 5, integer)
         power = 10 ** math.floor(math.log10(rough))
         gap = next(power * factor for factor in (1, 2, 5, 10, 20) if power * factor >= rough)
-        first, last = (math.ceil, math.floor) if whole else (math.floor, math.ceil)
+        first, last = (math.ceil, math.floor) if integer else (math.floor, math.ceil)
         self.ticks = np.arange(first(low / gap), last(high / gap) + 1) * float(gap)
-        self._low, self._high = (low, high) if whole else (self.ticks[0], self.ticks[-1])
+        self._low, self._high = (low, high) if integer else (self.ticks[0], self.ticks[-1])
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
         share = ((np.log10(values) if self.logarithmic else values) - self._low) / (self._high - self._low)
@@ -135,7 +139,7 @@ def _grid(x: _Axis, y: _Axis) -> list[str]:
 def _curve(across: np.ndarray, mean: np.ndarray, low: np.ndarray, high: np.ndarray, dashed: bool) -> list[str]:
     shapes = [_area("range", across, low, high)] if (low != high).any() else []
     shapes.append(f'<polyline class="{"dashed" if dashed else "solid"}" points="{_points(across, mean)}"/>')
-    if len(across) <= (1 if dashed else _MOST_DOTS):
+    if len(across) <= (1 if dashed else _MAX_DOTS):
         shapes += [f'<circle cx="{x:.1f}" cy="{y:.1f}" r="2.5"/>' for x, y in zip(across, mean, strict=True)]
     return shapes
 

@@ -23,6 +23,8 @@ _LARGEST = 1e100
 
 @dataclass
 class History:
+    """The content of one trainer_state.json."""
+
     path: Path
     state: dict[str, Any]
 
@@ -38,13 +40,14 @@ class History:
         return {name: table[:, np.argsort(table[0], kind="stable")] for name, table in tables.items()}
 
     def continues(self, earlier: "History") -> bool:
+        """Whether this log goes on from the `earlier` one, and so belongs to the same run."""
         log = earlier.state["log_history"]
         # As text, because NaN does not equal itself.
         return json.dumps(self.state["log_history"][: len(log)][-1:]) == json.dumps(log[-1:])
 
 
 def find_history(folder: Path) -> History:
-    """The root's, unless a later run has written a checkpoint since."""
+    """The history at the folder's root, unless a later run has written a checkpoint since."""
     try:
         numbered = [(re.fullmatch(r"checkpoint-([0-9]+)", path.name), path) for path in folder.iterdir()]
     except OSError as error:

@@ -13,7 +13,7 @@ from horizon.report.history import find_history
 
 Series = dict[str, np.ndarray]
 
-_MOST_OTHER_CHARTS = 24
+_MAX_OTHER_CHARTS = 24
 _NOT_CHARTED = frozenset(
     """step epoch num_input_tokens_seen skipped_steps step_seconds runtime total_flos train_loss train_runtime
     loss grad_norm tokens_per_second learning_rate""".split()  # noqa: SIM905
@@ -44,7 +44,7 @@ polyline { fill: none; stroke: currentColor; stroke-width: 1.6; stroke-linejoin:
 def write_report(folder: Path, path: Path) -> None:
     history = find_history(folder)
     series, name = history.series(), text(Path(os.path.abspath(folder)).name)  # noqa: PTH100 (a link keeps its name)
-    facts = "".join(f"<div><dt>{label}</dt><dd>{value}</dd></div>" for label, value in _facts(history.state, series))
+    facts = "".join(f"<div><dt>{label}</dt><dd>{value}</dd></div>" for label, value in _summary(history.state, series))
     note = (
         "Each chart is by step, and its legend gives the last value. Where points are dense, "
         "the line is their mean and the band their range."
@@ -65,7 +65,7 @@ def write_report(folder: Path, path: Path) -> None:
         raise UsageError(f"Cannot write {path}: {error.strerror}. Name another file with --output.") from None
 
 
-def _facts(state: dict[str, object], series: Series) -> Iterator[tuple[str, str]]:
+def _summary(state: dict[str, object], series: Series) -> Iterator[tuple[str, str]]:
     if type(done := state.get("global_step")) is type(planned := state.get("max_steps")) is int:
         yield "Steps", f"{done:,} of {planned:,}"
     for label, name, summary, unit in (
@@ -94,26 +94,21 @@ def _charts(series: Series) -> Iterator[str]:
     def metric(name: str) -> list[Line]:
         return lines({name: "training", f"eval_{name}": "evaluation"})
 
-    if found := metric("loss"):
-        yield chart("Loss", found)
-    if found := lines({"grad_norm": "before clipping"}):
-        yield chart("Gradient norm", found)
-    if found := lines({"tokens_per_second": "training"}):
-        yield chart("Tokens per second", found, from_zero=True)
+    yield chart("Loss", metric("loss"))
+    yield chart("Gradient norm", lines({"grad_norm": "before clipping"}))
+    yield chart("Tokens per second", lines({"tokens_per_second": "training"}), from_zero=True)
     waits = {name: f"{name.removesuffix('_wait_seconds')} wait" for name in series if name.endswith("_wait_seconds")}
-    if found := lines({"compute_seconds": "compute", **waits})[:5]:
-        yield chart("Seconds in a step", _on_same_steps(found), stacked=True)
+    yield chart("Seconds in a step", _on_same_steps(lines({"compute_seconds": "compute", **waits})[:5]), stacked=True)
     for kind, title in (("host", "Host memory, GiB"), ("gpu", "GPU memory, GiB")):
         found = lines({f"{kind}_bytes": "used", f"planned_{kind}_bytes": "planned"}, 2**30)
         if any(line.values.any() for line in found):
             yield chart(title, found, from_zero=True)
-    if found := lines({"learning_rate": "training"}):
-        yield chart("Learning rate", found, from_zero=True)
+    yield chart("Learning rate", lines({"learning_rate": "training"}), from_zero=True)
     names = dict.fromkeys(name.removeprefix("eval_") for name in series if not name.endswith(("_seconds", "_bytes")))
     others = [name for name in names if name not in _NOT_CHARTED]
-    yield from (chart(name, metric(name)) for name in others[:_MOST_OTHER_CHARTS])
-    if len(others) > _MOST_OTHER_CHARTS:
-        yield f"<p>{len(others) - _MOST_OTHER_CHARTS:,} more metrics are not shown.</p>"
+    yield from (chart(name, metric(name)) for name in others[:_MAX_OTHER_CHARTS])
+    if len(others) > _MAX_OTHER_CHARTS:
+        yield f"<p>{len(others) - _MAX_OTHER_CHARTS:,} more metrics are not shown.</p>"
 
 
 def _on_same_steps(lines: list[Line]) -> list[Line]:

@@ -13,7 +13,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from horizon.model.skeleton import auto_class
-from horizon.verify.widths import Settings, narrow, rebuild
+from horizon.verify.widths import ConfigDict, narrow, rebuild
 
 _DEPTH_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth", "decoder_layers", "encoder_layers")
 _PATTERN_KEYS = ("layer_types", "layers_block_type")
@@ -26,7 +26,7 @@ def shrink(config: PreTrainedConfig, *, trust_remote_code: bool = False) -> PreT
     """A configuration of the same structure, whose model runs in a moment on the CPU."""
     config = narrow(config)
     kinds = structure(config, trust_remote_code)
-    for path in list(_stacks(config.to_dict())):
+    for path in list(_stack_paths(config.to_dict())):
         least = _deepest_feature(config) if path == ("vision_config",) else 0
         for depth in (depth for depth in _DEPTHS if depth >= least):
             settings = config.to_dict()
@@ -45,19 +45,20 @@ def structure(config: PreTrainedConfig, trust_remote_code: bool = False) -> set[
     """The kinds of layer and of other module in a model, whatever their sizes and however many there are of each."""
     with torch.device("meta"):
         model = auto_class(config).from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)  # type: ignore[attr-defined]
-    kinds: set[tuple[Any, ...]] = set(_parts(model))
+    kinds: set[tuple[Any, ...]] = set(_module_kinds(model))
     for stack in model.modules():
         if isinstance(stack, nn.ModuleList):
-            kinds.update((frozenset(_parts(layer)),) for layer in stack if layer is not None)
+            kinds.update((frozenset(_module_kinds(layer)),) for layer in stack if layer is not None)
     return kinds
 
 
-def _parts(module: nn.Module) -> Iterator[tuple[Any, ...]]:
+def _module_kinds(module: nn.Module) -> Iterator[tuple[Any, ...]]:
+    """For each module: its name without indices, its class, its flags and its parameters' names."""
     for name, part in module.named_modules():
-        switches = {
+        flags = {
             (key, value) for key, value in vars(part).items() if isinstance(value, bool | str | None) and key[0] != "_"
         }
-        yield re.sub(r"\d+", "", name), type(part).__name__, frozenset(switches), tuple(part._parameters)
+        yield re.sub(r"\d+", "", name), type(part).__name__, frozenset(flags), tuple(part._parameters)
 
 
 def _deepest_feature(config: PreTrainedConfig) -> int:
@@ -66,21 +67,22 @@ def _deepest_feature(config: PreTrainedConfig) -> int:
     return abs(layers) if isinstance(layers, int) else max(map(abs, layers))
 
 
-def _stacks(settings: Settings) -> Iterator[tuple[str, ...]]:
+def _stack_paths(settings: ConfigDict) -> Iterator[tuple[str, ...]]:
+    """The path of keys to each nested configuration that has layers, such as a vision tower."""
     if _depth(settings):
         yield ()
     for key, value in settings.items():
         if isinstance(value, dict):
-            yield from ((key, *path) for path in _stacks(value))
+            yield from ((key, *path) for path in _stack_paths(value))
 
 
-def _depth(settings: Settings) -> int:
+def _depth(settings: ConfigDict) -> int:
     counts = [settings[key] for key in _DEPTH_KEYS if isinstance(settings.get(key), int)]
     return max(counts or [len(settings.get(key) or ()) for key in _PATTERN_KEYS])
 
 
-def _cut(settings: Settings, depth: int) -> bool:
-    """Keep the first `depth` layers, and say whether each value of each list of layers is still there."""
+def _cut(settings: ConfigDict, depth: int) -> bool:
+    """Cut the settings to the first `depth` layers. False if that loses one of the kinds of layer that they list."""
     full, patterns, complete = _depth(settings), [], True
     for key, value in settings.items():
         if key in _DEPTH_KEYS and isinstance(value, int):

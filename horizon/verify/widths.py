@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-Settings = dict[str, Any]
+ConfigDict = dict[str, Any]
 
 VOCABULARY = 256
 TEXT_TOKENS = range(3, 200)
@@ -44,6 +44,7 @@ _HEAD_DIM = re.compile(r"head_?(dim|size)$|d_head$|dim_head$|^kv_channels$")
 
 
 def narrow(config: PreTrainedConfig) -> PreTrainedConfig:
+    """A copy of the configuration with tiny widths, vocabulary and windows."""
     settings = config.to_dict()
     text = settings.get("text_config") or settings
     if "spatial_merge_size" in (settings.get("vision_config") or {}):
@@ -59,32 +60,32 @@ def narrow(config: PreTrainedConfig) -> PreTrainedConfig:
     return rebuild(config, _narrow(settings, {}, _head_dim(text), move_token))
 
 
-def rebuild(config: PreTrainedConfig, settings: Settings) -> PreTrainedConfig:
-    """Through the constructor, which works out again whatever follows from other settings."""
+def rebuild(config: PreTrainedConfig, settings: ConfigDict) -> PreTrainedConfig:
+    """A configuration of the same class from `settings`. Its constructor derives the dependent settings again."""
     for name in config.sub_configs:
-        # Some parts write these two out, and then reject them.
+        # Some sub-configurations put these two in to_dict(), but reject them in from_dict().
         for key in ("_name_or_path", "output_attentions"):
             (settings.get(name) or {}).pop(key, None)
     return type(config).from_dict(settings)
 
 
-def _ropes(text: Settings) -> list[Settings]:
-    """One for the model, or one for each type of layer."""
+def _ropes(text: ConfigDict) -> list[ConfigDict]:
+    """The rotary settings: one dict for the model, or one for each type of layer."""
     rope = text.get("rope_parameters") or {}
     return [value for value in rope.values() if isinstance(value, dict)] or [rope]
 
 
-def _head_dim(text: Settings) -> int:
+def _head_dim(text: ConfigDict) -> int:
     """The least size whose rotated part is whole pairs, and equally many for each of an image's three axes."""
     channels = 6 if any("mrope_section" in rope for rope in _ropes(text)) else 2
     fractions = [rope.get("partial_rotary_factor") or 1 for rope in _ropes(text)]
     return next((size for size in range(16, 65, 8) if all(int(size * f) % channels == 0 for f in fractions)), 16)
 
 
-def _narrow(settings: Settings, outer: Settings, head_dim: int, move_token: Callable[[int], int]) -> Settings:
+def _narrow(settings: ConfigDict, outer: ConfigDict, head_dim: int, move_token: Callable[[int], int]) -> ConfigDict:
     """`outer` holds the settings of the enclosing configurations, which rope and per-layer settings refer to."""
     scope = settings if "model_type" in settings else settings | outer
-    result: Settings = {}
+    result: ConfigDict = {}
     for key, value in settings.items():
         if isinstance(value, dict):
             result[key] = _narrow(value, scope, head_dim, move_token)
@@ -98,7 +99,7 @@ def _narrow(settings: Settings, outer: Settings, head_dim: int, move_token: Call
     return result
 
 
-def _resize(key: str, value: Any, scope: Settings, head_dim: int, move_token: Callable[[int], int]) -> Any:
+def _resize(key: str, value: Any, scope: ConfigDict, head_dim: int, move_token: Callable[[int], int]) -> Any:
     if type(value) not in (int, float) or value <= 0:
         return value
     if _TOKEN.search(key):
@@ -125,15 +126,15 @@ def _resize(key: str, value: Any, scope: Settings, head_dim: int, move_token: Ca
     return value
 
 
-def _head_count(key: str, count: int, scope: Settings) -> int:
-    """Heads that are shared stay shared."""
+def _head_count(key: str, count: int, scope: ConfigDict) -> int:
+    """Four heads, or at most two where the real model has fewer key-value heads than query heads."""
     partner = key.replace("key_value", "attention").replace("key_heads", "value_heads")
     queries = _first(scope, _HEADS_KEYS if partner == key else (partner, *_HEADS_KEYS))
     shared = re.search(r"key_value|kv|key_heads|query_groups", key) and count < (queries or 0)
     return min(count, 2) if shared else _HEADS
 
 
-def _head_size(key: str, size: int, scope: Settings, head_dim: int) -> int:
+def _head_size(key: str, size: int, scope: ConfigDict, head_dim: int) -> int:
     parts = [scope.get("qk_rope_head_dim") or 0, scope.get("qk_nope_head_dim") or 0]
     if key in ("head_dim", "qk_head_dim") and all(parts) and size == sum(parts):
         return 2 * head_dim
@@ -144,8 +145,8 @@ def _head_size(key: str, size: int, scope: Settings, head_dim: int) -> int:
     return head_dim // 2 if key == "v_head_dim" and size < usual else head_dim
 
 
-def _width(key: str, width: int, scope: Settings, hidden: int) -> int:
-    """One width for all keeps equal widths equal, also across a tower and its language model."""
+def _width(key: str, width: int, scope: ConfigDict, hidden: int) -> int:
+    """The tiny hidden size, or a small multiple of it. Equal widths stay equal, also in a vision tower."""
     real_hidden = _first(scope, _HIDDEN_KEYS) or width
     if key in ("word_embed_proj_dim", "embedding_size") and width != real_hidden:
         return hidden // 2  # The model then projects between the two.
@@ -154,8 +155,8 @@ def _width(key: str, width: int, scope: Settings, hidden: int) -> int:
     return hidden * multiple if exact else hidden
 
 
-def _fit_state_space(real: Settings, tiny: Settings, head_dim: int) -> None:
-    """The heads of a state-space layer fill its inner width."""
+def _fit_state_space(real: ConfigDict, tiny: ConfigDict, head_dim: int) -> None:
+    """Set a state-space layer's number of heads so that they fill its inner width."""
     expansion = _first(real, ("mamba_expand", "expand"))
     if expansion and (hidden := _first(tiny, _HIDDEN_KEYS)):
         inner = tiny.get("mamba_d_ssm") or int(expansion * hidden)
@@ -163,8 +164,8 @@ def _fit_state_space(real: Settings, tiny: Settings, head_dim: int) -> None:
             tiny[key] = inner // head_dim
 
 
-def _fit_rope(tiny: Settings, head_dim: int) -> None:
-    """Lists with an entry, or a count, for each pair of rotated channels."""
+def _fit_rope(tiny: ConfigDict, head_dim: int) -> None:
+    """Resize the lists that have an entry, or a count, for each pair of rotated channels."""
     pairs = int(head_dim * (tiny.get("partial_rotary_factor") or 1)) // 2
     for key in tiny.keys() & {"short_factor", "long_factor"}:
         tiny[key] = list(itertools.islice(itertools.cycle(tiny[key]), pairs))
@@ -173,7 +174,7 @@ def _fit_rope(tiny: Settings, head_dim: int) -> None:
         tiny[key] = [each + rest] + [each] * (len(tiny[key]) - 1)
 
 
-def _fit_images(real: Settings, tiny: Settings) -> None:
+def _fit_images(real: ConfigDict, tiny: ConfigDict) -> None:
     if real.get("image_grid_pinpoints"):
         tiny["image_grid_pinpoints"] = [[tiny["vision_config"]["image_size"]] * 2]
     if not (patch := real.get("patch_size")):
@@ -185,5 +186,5 @@ def _fit_images(real: Settings, tiny: Settings) -> None:
         tiny["window_size"] = patch * real["spatial_merge_size"]  # In pixels.
 
 
-def _first(settings: Settings, keys: tuple[str, ...]) -> Any:
+def _first(settings: ConfigDict, keys: tuple[str, ...]) -> Any:
     return next((settings[key] for key in keys if isinstance(settings.get(key), int | float)), None)

@@ -207,7 +207,7 @@ def test_a_cache_that_cannot_be_written_is_named():
 @pytest.fixture
 def forks_early(monkeypatch):
     monkeypatch.setattr(tokenise, "ROWS_BEFORE_FORKING", 2)
-    monkeypatch.setattr(tokenise, "CHUNK_ROWS", 3)
+    monkeypatch.setattr(tokenise, "ROWS_PER_TASK", 3)
 
 
 def test_processes_keep_the_order_and_name_a_bad_line(forks_early):
