@@ -28,7 +28,7 @@ if not __package__:
 from benchmarks import environment  # noqa: E402
 from benchmarks.kernels import FORMATS, fill, new_layout, update_seconds  # noqa: E402
 from horizon.machine import usable_cores  # noqa: E402
-from horizon.optim import Updates  # noqa: E402
+from horizon.optim import Optimizer  # noqa: E402
 from horizon.store.disk import DiskStore  # noqa: E402
 from horizon.stream.disk_stash import DiskStash  # noqa: E402
 
@@ -74,7 +74,7 @@ def state_row(folder: str, size_bytes: int, name: str) -> dict[str, float]:
     tensors = max(1, size_bytes // new_layout(FORMATS[name], 1, _TENSOR_ELEMENTS).state_bytes)
     layout = new_layout(FORMATS[name], tensors, _TENSOR_ELEMENTS)
     store = fill(DiskStore(layout, folder, layout.state_bytes))
-    queue, cached_bytes = Updates(store, usable_cores()), psutil.virtual_memory().cached
+    queue, cached_bytes = Optimizer(store, usable_cores()), psutil.virtual_memory().cached
     # The first update reads parts of the file that were never written, which costs nothing.
     seconds = [update_seconds(queue, set(store.steps)) for _ in range(2)][-1]
     growth_bytes = psutil.virtual_memory().cached - cached_bytes

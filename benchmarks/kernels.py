@@ -20,7 +20,7 @@ if not __package__:
 
 from benchmarks import environment  # noqa: E402
 from horizon.machine import usable_cores  # noqa: E402
-from horizon.optim import Hyperparameters, Updates  # noqa: E402
+from horizon.optim import Hyperparameters, Optimizer  # noqa: E402
 from horizon.store import Layout, StateFormat, Store, TensorSpec  # noqa: E402
 
 FORMATS = {
@@ -45,7 +45,7 @@ def fill(store: Store) -> Store:
     return store
 
 
-def update_seconds(queue: Updates, names: set[str]) -> float:
+def update_seconds(queue: Optimizer, names: set[str]) -> float:
     started = time.perf_counter()
     queue.submit(names, 1.0, SETTINGS)
     queue.wait()
@@ -56,7 +56,7 @@ def measure(threads: int, elements: int, rounds: int) -> list[dict[str, object]]
     stores = {name: fill(Store(new_layout(form, threads, elements))) for name, form in FORMATS.items()}
     rows = []
     for count in sorted({1, threads}):
-        queues, names = {name: Updates(store, count) for name, store in stores.items()}, set(map(str, range(count)))
+        queues, names = {name: Optimizer(store, count) for name, store in stores.items()}, set(map(str, range(count)))
         turns = [{name: update_seconds(queue, names) for name, queue in queues.items()} for _ in range(rounds)]
         for name, queue in queues.items():
             rate = count * elements / min(turn[name] for turn in turns)

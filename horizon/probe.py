@@ -10,7 +10,7 @@ from contextlib import suppress
 import torch
 
 from horizon.machine import cache_path
-from horizon.optim import Hyperparameters, Updates
+from horizon.optim import Hyperparameters, Optimizer
 from horizon.plan import Hardware
 from horizon.store import Layout, Store, TensorSpec
 
@@ -45,7 +45,7 @@ def _measure(device: torch.device, cores: int) -> dict[str, float]:
     matrices = torch.randn(3, size, size, dtype=torch.bfloat16, device=device, generator=generator)
     elements = _UPDATE_ELEMENTS_PER_CORE * min(cores, 32)
     store = Store(Layout({"probe": [TensorSpec("probe", (elements,), torch.bfloat16, True)]}), pinned=True)
-    updates, settings = Updates(store, cores), Hyperparameters(1e-5, 0.9, 0.999, 1e-8, 0, 0)
+    updates, settings = Optimizer(store, cores), Hyperparameters(1e-5, 0.9, 0.999, 1e-8, 0, 0)
     host = store.weight("probe")[: matrices[2].numel()]
 
     def best_seconds(work: Callable[[], object], repeats: int) -> float:

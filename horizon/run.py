@@ -51,7 +51,7 @@ class Run:
 
     def train(self, resume: Resume, source_folder: Path | None) -> tuple[TrainOutput, int | None]:
         """Also gives the number of the signal that stopped the run, if one did."""
-        self._ranks.on_lead(lambda: self._output.claim(resume, source_folder))
+        self._ranks.on_main(lambda: self._output.claim(resume, source_folder))
         try:
             self._stepper.freeze()
             self._begin(resume)
@@ -69,7 +69,7 @@ class Run:
         ranks = self._ranks
         self._identity = self._weights.identity()
         step_shape = args.per_device_train_batch_size, args.gradient_accumulation_steps
-        if not ranks.same((self._data.fingerprint, self._loader.state_dict(), args.seed, max_steps, step_shape)):
+        if not ranks.all_equal((self._data.fingerprint, self._loader.state_dict(), args.seed, max_steps, step_shape)):
             raise UsageError(
                 "The ranks have different data or settings: give each the whole data set, and the same seed and sizes"
             )
@@ -81,9 +81,9 @@ class Run:
             self._weights.discard()
         if not checkpoint or checkpoint.step < max_steps:
             saves = self._saves_expected(max_steps - (checkpoint.step if checkpoint else 0), max_steps, epochs)
-            ranks.on_lead(lambda: self._weights.check_space(self._output, saves))
+            ranks.on_main(lambda: self._weights.check_space(self._output, saves))
         self._tally = Tally(self._device, None, ranks.size)
-        self._trace = Trace(args.trace_path) if args.trace_path and ranks.leads else None
+        self._trace = Trace(args.trace_path) if args.trace_path and ranks.is_main else None
         self._totals = {"loss": 0.0, "steps": 0, "skips_in_a_row": 0}
         if checkpoint and self._stepper.reference:
             self._stepper.reference.load(checkpoint.path)
@@ -97,7 +97,7 @@ class Run:
             self._weights.trained = True
             state = self._restore(checkpoint) if checkpoint else None
             self._weights.load()
-        ranks.on_lead(self._output.discard_overwritten)
+        ranks.on_main(self._output.discard_overwritten)
         self._monitor.begin(max_steps, epochs, state)
         self._set_learning_rate()
 
@@ -145,7 +145,7 @@ class Run:
         return TrainerState(**{f.name: saved[f.name] for f in dataclasses.fields(TrainerState) if f.name in saved})
 
     def _check_same_checkpoint(self, checkpoint: Checkpoint | None) -> None:
-        if not self._ranks.same(checkpoint and checkpoint.step):
+        if not self._ranks.all_equal(checkpoint and checkpoint.step):
             raise UsageError("The hosts find different checkpoints: put output_dir on a file system that all share")
 
     def _goes_on(self) -> bool:
@@ -299,7 +299,7 @@ class Run:
             "totals": self._totals,
         }
         state_json = json.dumps(dataclasses.asdict(state), indent=2)
-        path = self._ranks.on_lead(
+        path = self._ranks.on_main(
             lambda: self._output.save(
                 state.global_step,
                 self._weights.store,

@@ -1,29 +1,22 @@
 """The running parts, handed to each other: store, template, streams, engine and update queue."""
 
-import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any, cast
 
 import torch
 
 from horizon.blueprint import Blueprint
-from horizon.dp import Sharing
-from horizon.machine import usable_cores
+from horizon.dp import Placement, Ranks
 from horizon.model.fp8 import use_fp8
 from horizon.model.template import Template
-from horizon.optim import Hyperparameters, Updates
-from horizon.optim.early import EarlyUpdates
-from horizon.optim.ring import GradientRing
+from horizon.optim import Hyperparameters
 from horizon.plan.memory import GradientPlace
-from horizon.plan.storage import gradient_chunk_bytes
 from horizon.schedule import Schedule
-from horizon.store import Store
-from horizon.store.disk import DISK_THREADS, DiskStore
 from horizon.stream import Engine, Objective, StepResult, Streams
 from horizon.stream.disk_stash import DiskStash
-from horizon.stream.held import HeldRoute
-from horizon.stream.route import Route
+from horizon.stream.pending import NoUpdate
 
 
 class Runtime:
@@ -37,30 +30,24 @@ class Runtime:
         updates_ahead: bool = False,
         gradients: GradientPlace = "host",
         disk_state_bytes: int = 0,
-        sharing: Sharing | None = None,
+        sharing: Any = None,
     ) -> None:
         self.blueprint = blueprint
         device, layout = blueprint.device, blueprint.layout
-        on_gpu = device.type == "cuda"
         self.template = template or build_template(blueprint)
         offload = blueprint.args.offload
-        new_store: Callable[..., Store] = sharing.store if sharing else Store
-        if disk_state_bytes and offload.disk_path:
-            new_store = functools.partial(DiskStore, folder=offload.disk_path, disk_bytes=disk_state_bytes)
-        self.store = new_store(
-            layout, pinned=on_gpu, pinned_state=on_gpu and updates_ahead, gradients=gradients == "host"
-        )
+        ranks, routes = sharing or (Ranks(), None)
+        placement = Placement(gradients, updates_ahead, disk_state_bytes, offload.disk_path)
+        self.store = ranks.new_store(layout, device, placement)
         self.streams = Streams(device, synchronous=blueprint.args.offload.synchronous)
-        # One core is left to launch kernels: if it waits for the scheduler, the GPU waits too.
-        cores = max(1, (sharing.team.cores if sharing else usable_cores()) - on_gpu)
-        workers = cores + DISK_THREADS * bool(disk_state_bytes)
-        ring = None if gradients == "host" else GradientRing(device, gradient_chunk_bytes(layout), workers)
-        self.updates = (sharing.updates if sharing else Updates)(self.store, cores, blueprint.args.seed, ring)
-        self._early = EarlyUpdates(self.updates) if gradients == "ring" else None
-        route = sharing.route(self.streams) if sharing else HeldRoute(self._early) if ring else Route()
-        self.engine = Engine(self.template, self.store, self.streams, self.updates, route)
+        transport = ranks.new_transport(self.streams, placement, routes)
+        self.engine = Engine(self.template, self.store, self.streams, NoUpdate(), transport)
         if offload.activations == "disk" and offload.disk_path:
             self.engine.stash = DiskStash(device, offload.disk_path)
+        self.optimizer = self.engine.update = ranks.new_optimizer(self.store, device, placement, blueprint.args.seed)
+        # For stepper.py, which sets `updates.two_passes`, and engine.py, which does not pass `update` on.
+        self.updates = cast(Any, self.optimizer)
+        self.updates.two_passes = False
 
     def run(
         self,
@@ -74,17 +61,17 @@ class Runtime:
     ) -> StepResult:
         """With gradients in a ring, this also updates the weights, and needs the `hyperparameters`."""
         self.streams.timeline.traces_work = bool(self.blueprint.args.trace_path)
-        early = self._early.step(hyperparameters) if self._early else nullcontext()
-        with device_settings(self.blueprint, schedule), early:
+        backward = self.optimizer.around_backward(hyperparameters) if hyperparameters else nullcontext()
+        with device_settings(self.blueprint, schedule), backward:
             return self.engine.run(schedule, objective, train=train, seed=seed, meanwhile=meanwhile)
 
     def update(self, result: StepResult, hyperparameters: Hyperparameters) -> None:
         """Queue a step's update, unless `run` has."""
-        if not self._early:
-            self.updates.submit(result.touched, result.gradient_norm, hyperparameters, result.held, result.copies)
+        self.optimizer.set_passes(two_passes=self.updates.two_passes)
+        self.optimizer.step(result, hyperparameters)
 
     def close(self) -> None:
-        self.updates.close()
+        self.optimizer.close()
         self.engine.close()
         self.store.close()
 

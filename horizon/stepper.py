@@ -23,13 +23,12 @@ from horizon.blueprint import Blueprint
 from horizon.data import Data, Loader, Row, Rows, Step
 from horizon.data.batching import Batching, count_tokens
 from horizon.data.rowsets import RowStream
-from horizon.dp import Ranks, Sharing, Team
+from horizon.dp import Ranks
 from horizon.errors import HorizonError, UsageError
 from horizon.loss import ComputeLoss, RowLoss, Totals, by_row
 from horizon.model.template import Template
 from horizon.optim import Hyperparameters
-from horizon.plan import Plan, Workload, detect_hardware
-from horizon.plan.ranks import RanksModel, rank_hardware
+from horizon.plan import Plan, Workload
 from horizon.plan.timing import UNFUSED_SLOWDOWN
 from horizon.planning import batching_of, common_length, expected_steps, workload_for, workload_of
 from horizon.preference import Reference, dpo_loss
@@ -86,27 +85,20 @@ class Stepper:
         args = blueprint.args
         self.reference = Reference() if args.stage == "dpo" else None
         self._compute_loss = compute_loss or (functools.partial(dpo_loss, args) if self.reference else None)
-        self._blueprint, self._data, self._ranks, self._sharing = blueprint, data, ranks, None
+        self._blueprint, self._data, self._ranks = blueprint, data, ranks
         self._batching = self._batching_of(data.train, train=True)
         size = args.per_device_train_batch_size
         if data.train is not None:
             self._workload = workload_of(blueprint, self._batching, data.train, size)
         else:
             self._workload = workload_for(blueprint, data.longest, 1, kept=False)
-        # One rank measures the rates, while the others leave the machine to it.
-        hardware, offload = ranks.on_lead(blueprint.hardware), args.offload
-        if isinstance(ranks, Team):
-            hardware = ranks.common_hardware(hardware, detect_hardware(blueprint.device, offload))
-            hardware = rank_hardware(hardware, blueprint.layout, ranks.topology)
+        hardware = ranks.hardware(blueprint.hardware, blueprint.layout, blueprint.device)
         self._planner = blueprint.planner(hardware)
         self.plan = self._planner.choose(self._workload)
         self._compiled_step_seconds = self._planner.estimate(self.plan, self._workload).time.compute
         if data.train is not None:
             self.choose_kernels(expected_steps(blueprint, data.train, self._workload, ranks.size))
-        if isinstance(ranks, Team):
-            model = RanksModel(self._planner, self.plan, self._workload, ranks.topology)
-            self._sharing = Sharing(ranks, routes := model.choose(offload.delivery, offload.reduction))
-            logger.info("%d ranks, with %s delivery and %s reduction.", ranks.size, routes.delivery, routes.reduction)
+        self._routes = ranks.choose_routes(self._planner, self.plan, self._workload)
         if self.plan.disk_state_bytes:
             logger.info("%.3g GiB of optimizer state goes to the disk.", self.plan.disk_state_bytes / 2**30)
         self._steps_run = 0
@@ -126,7 +118,7 @@ class Stepper:
     @functools.cached_property
     def _may_run_flat(self) -> bool:
         config, args = self._blueprint.config, self._blueprint.args
-        return self._ranks.on_lead(lambda: may_run_flat(config, args, images=self._data.has_images))
+        return self._ranks.on_main(lambda: may_run_flat(config, args, images=self._data.has_images))
 
     @functools.cached_property
     def _collator_checked(self) -> None:
@@ -144,7 +136,7 @@ class Stepper:
             updates_ahead=bool(self.plan.ahead_units),
             gradients=self.plan.gradients,
             disk_state_bytes=self.plan.disk_state_bytes,
-            sharing=self._sharing,
+            sharing=(self._ranks, self._routes),
         )
 
     def choose_kernels(self, steps: int, recorded: dict[str, Any] | None = None) -> None:
@@ -283,7 +275,7 @@ class Stepper:
         metrics.pop("loss", None)
         spans = result.spans + [Span("update", *span) for span in updates.finished_seconds]
         if applied := math.isfinite(result.gradient_norm):
-            updates.two_passes = self.plan.two_passes and not self._sharing
+            updates.two_passes = self.plan.two_passes
             self.runtime.update(result, hyperparameters)
             if self._blueprint.args.offload.synchronous:
                 updates.wait()
@@ -291,7 +283,7 @@ class Stepper:
         if self._steps_run == 1 and self._blueprint.device.type == "cuda":
             gc.collect()
             gc.freeze()
-        if self._steps_run == _CALIBRATION_STEP and not self._sharing:  # Ranks would each plan otherwise.
+        if self._steps_run == _CALIBRATION_STEP and self._ranks.size == 1:  # Ranks would each plan otherwise.
             self._calibrate(spans)
         lengths = [length for batch in batches for length in batch.lengths]
         loss, tokens, squares = self._ranks.sum(result.loss, sum(lengths), sum(n * n for n in lengths))
@@ -378,7 +370,7 @@ class Stepper:
     def _collate(self, step: Step, batching: Batching, max_tokens: int) -> _Batches:
         """This rank's part of the step."""
         groups, ranks = batching.groups(step.micro_batches), self._ranks
-        numbers = ranks.deal([count_tokens(rows) for rows in groups])
+        numbers = ranks.partition([count_tokens(rows) for rows in groups])
         own = [groups[number] for number in numbers]
         batches = batching.batches(own, max_tokens)
         if batching.micro_batches != "keep":

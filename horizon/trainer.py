@@ -76,7 +76,7 @@ class Trainer:
         self._ranks = join(args, _FOLLOWER, for_followers)
         self._leave_ranks = weakref.finalize(self, self._ranks.close)
         try:
-            with self._ranks.running():
+            with self._ranks.supervised():
                 self._prepare(callbacks, **given)
         except BaseException:
             self._leave_ranks()
@@ -91,7 +91,7 @@ class Trainer:
         compute_loss: Any,
     ) -> None:
         args, source, ranks = self.args, self._source, self._ranks
-        source.frozen = ranks.on_lead(lambda: source.frozen)
+        source.frozen = ranks.on_main(lambda: source.frozen)
         self._blueprint = blueprint = Blueprint(source.config, args, source.frozen)
         self.processing_class = source.processor
         self._data = data = prepare(args, source.processor, source.config, train_dataset, eval_dataset, data_collator)
@@ -113,10 +113,10 @@ class Trainer:
             raise UsageError("There is nothing to train on: pass train_dataset, or set datasets")
         self._weights.check_open()
         resume = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
-        self._ranks.repeat("_adopt", self.args)
+        self._ranks.call_on_followers("_adopt", self.args)
         run = Run(self._blueprint, self._data, self._stepper, self._weights, self._monitor, self._ranks, self._evaluate)
-        self._ranks.repeat("train", resume)
-        with self._ranks.running():
+        self._ranks.call_on_followers("train", resume)
+        with self._ranks.supervised():
             output, number = run.train(resume, self._source.folder)
         if number:
             raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
@@ -124,9 +124,9 @@ class Trainer:
 
     def evaluate(self, eval_dataset: Any = None, metric_key_prefix: str = "eval") -> dict[str, float]:
         """The loss over the whole evaluation set: by default, the mean over its target tokens."""
-        self._ranks.repeat("_adopt", self.args)
-        self._ranks.repeat("evaluate", eval_dataset, metric_key_prefix)
-        with self._ranks.running():
+        self._ranks.call_on_followers("_adopt", self.args)
+        self._ranks.call_on_followers("evaluate", eval_dataset, metric_key_prefix)
+        with self._ranks.supervised():
             return self._evaluate(eval_dataset, metric_key_prefix)
 
     def _adopt(self, args: TrainingArguments) -> None:
@@ -147,8 +147,8 @@ class Trainer:
 
     def log_probabilities(self, rows: Any) -> list[Any]:
         """For each row, those of its target tokens under the current weights, as `compute_loss` would get them."""
-        self._ranks.repeat("log_probabilities", rows)
-        with self._ranks.running():
+        self._ranks.call_on_followers("log_probabilities", rows)
+        with self._ranks.supervised():
             encoded = self._data.encode(rows)
             self._weights.load()
             scores = self._stepper.log_probabilities(row for row in encoded if row is not None)
@@ -160,12 +160,12 @@ class Trainer:
         folder = Path(self.args.output_dir if output_dir is None else output_dir)
         self._weights.check_open()
         if not self._weights.loaded:
-            self._ranks.repeat("save_model")
-            with self._ranks.running():
+            self._ranks.call_on_followers("save_model")
+            with self._ranks.supervised():
                 self._weights.load()
         # The other ranks do not wait here, so that a script may call this on rank 0 alone.
-        if self._ranks.leads:
-            with self._ranks.excused():
+        if self._ranks.is_main:
+            with self._ranks.without_timeout():
                 self._weights.export(folder, merge=self.args.lora_merge)
             self.state.save_to_json(folder / TRAINER_STATE)
             logger.info("Saved the model in %s.", folder)

@@ -15,7 +15,7 @@ from horizon.errors import UsageError
 from horizon.model.source import Source
 from horizon.stepper import Stepper
 from horizon.store import Store
-from horizon.store.files import Export
+from horizon.store.files import ExportRecord
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class Weights:
 
     def identity(self) -> dict[str, str]:
         """What must be the same for a checkpoint to be resumed."""
-        model = self._ranks.on_lead(lambda: self._source.fingerprint)
+        model = self._ranks.on_main(lambda: self._source.fingerprint)
         lora = {"lora_alpha": str(self._args.lora_alpha)} if self._args.use_peft else {}
         return {"model": model, "data set": self._data.fingerprint, **lora}
 
@@ -72,7 +72,7 @@ class Weights:
             store = self._stepper.runtime.store
             if self._source.folder is None:
                 self._stepper.finish_compiling()  # Random weights are drawn from torch's own generator.
-            if not self._ranks.same(self._ranks.on_each_host(lambda: self._fill(store))):
+            if not self._ranks.all_equal(self._ranks.on_each_host(lambda: self._fill(store))):
                 raise UsageError(
                     "The hosts loaded different weights: give each the same model, made from the same seed"
                 )
@@ -85,13 +85,13 @@ class Weights:
             self._blueprint.adapters.initialize(store, self._args.seed)
         return xxhash.xxh3_64_hexdigest(store.weight_arena.bytes.numpy().data) if self._ranks.hosts > 1 else None
 
-    def export(self, folder: Path, merge: bool = False) -> Export:
+    def export(self, folder: Path, merge: bool = False) -> ExportRecord:
         adapters = self._blueprint.adapters
         if adapters and not merge:
             return self._source.export_adapters(self.store, folder, adapters)
         return self._source.export(self.store, folder, self._data.stop_token_ids, adapters)
 
-    def fill_checkpoint(self, folder: Path) -> Export:
+    def fill_checkpoint(self, folder: Path) -> ExportRecord:
         if self._stepper.reference:
             self._stepper.reference.save(folder)
         return self.export(folder)
@@ -109,7 +109,7 @@ class Weights:
         for rows in sets:
             if self._stepper.reference and rows is not None:
                 self._stepper.reference.complete(
-                    rows, score, quiet=bool(self._args.disable_tqdm) or not self._ranks.leads
+                    rows, score, quiet=bool(self._args.disable_tqdm) or not self._ranks.is_main
                 )
 
     def check_space(self, output: OutputDir, saves: int) -> None:

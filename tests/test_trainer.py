@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from horizon import HorizonError, Trainer, TrainingArguments, UsageError
 from horizon.model.skeleton import build_skeleton
 from horizon.model.units import plan_units
-from horizon.optim import Updates, adamw
+from horizon.optim import Optimizer, adamw
 from horizon.runtime import Runtime
 from horizon.stream.gradients import Gradients
 from horizon.stream.streams import Stream
@@ -131,7 +131,7 @@ def test_bf16_masters_and_moments_equal_torch_adamw_fed_the_same_gradients(make,
     model = tiny_model("qwen3")
     masters = {name: parameter.detach().clone().requires_grad_() for name, parameter in model.named_parameters()}
     groups = [{"params": [p], "weight_decay": 0.0 if "norm" in name else 0.1} for name, p in masters.items()]
-    optimizer, submit = torch.optim.AdamW(groups, lr=1e-3), Updates.submit
+    optimizer, submit = torch.optim.AdamW(groups, lr=1e-3), Optimizer.submit
 
     def mirrored(self, *args):
         for name, master in masters.items():
@@ -140,7 +140,7 @@ def test_bf16_masters_and_moments_equal_torch_adamw_fed_the_same_gradients(make,
         optimizer.step()
         submit(self, *args)
 
-    monkeypatch.setattr(Updates, "submit", mirrored)
+    monkeypatch.setattr(Optimizer, "submit", mirrored)
     settings = {"use_cpu": device == "cpu", "bf16": True, "torch_compile": False, "lr_scheduler_type": "constant"}
     trainer = make(model, random_rows(40), max_steps=20, per_device_train_batch_size=2, **settings)
     trainer.train()

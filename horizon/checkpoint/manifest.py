@@ -41,7 +41,7 @@ class Manifest:
     updates: dict[str, int]
     """Adam's step count for each trainable tensor."""
     verbatim: dict[str, list[str]]
-    """The weights that only the model's files hold. See `Export.verbatim`."""
+    """The weights that only the model's files hold. See `ExportRecord.verbatim`."""
     files: dict[str, dict[str, Any]]
     """The `size_bytes` and `checksum` of every other file."""
 

@@ -23,7 +23,7 @@ from horizon.checkpoint.writing import write_checkpoint
 from horizon.config import TrainingArguments
 from horizon.errors import HorizonError, UsageError
 from horizon.store import Layout, Store
-from horizon.store.files import Export, sync
+from horizon.store.files import ExportRecord, sync
 
 logger = logging.getLogger(__name__)
 
@@ -223,7 +223,7 @@ class OutputDir:
         self,
         step: int,
         store: Store,
-        export_model: Callable[[Path], Export],
+        export_model: Callable[[Path], ExportRecord],
         identity: Mapping[str, str],
         run_state: Any,
         trainer_state_json: str,

@@ -8,7 +8,7 @@ import torch
 
 from horizon.checkpoint.manifest import MANIFEST, MASTER_KINDS, STATE_FOLDER, WEIGHT_KIND, Contents, Manifest, describe
 from horizon.store import Store
-from horizon.store.files import Export, FileTensor, TensorGroup, checksum_of, shard, sync, write_files
+from horizon.store.files import ExportRecord, FileTensor, TensorGroup, checksum_of, shard, sync, write_files
 from horizon.store.layout import SPAN_ELEMENTS
 
 THREADS = 8
@@ -36,7 +36,13 @@ def state_slices(store: Store, name: str, kind: str, *, write: bool = False) -> 
 
 
 def write_checkpoint(
-    folder: Path, store: Store, model: Export, step: int, holds: Contents, identity: Mapping[str, str], run_state: Any
+    folder: Path,
+    store: Store,
+    model: ExportRecord,
+    step: int,
+    holds: Contents,
+    identity: Mapping[str, str],
+    run_state: Any,
 ) -> None:
     """Add the state files and the manifest to a `folder` that holds the exported `model`, and sync all of it."""
     checksums = dict(model.checksums)

@@ -17,7 +17,7 @@ from horizon.data import images
 from horizon.data.chat import ChatTemplate, TextRange
 from horizon.data.pairs import parse_pair
 from horizon.data.row import MAX_ROW_CHARACTERS, TOKEN_TYPES, Record, Row, RowError, digest
-from horizon.data.shapes import ParsedRow, RowLayout, parse_row
+from horizon.data.shapes import ParsedRow, RowSchema, parse_row
 from horizon.data.token_rows import from_tokens, integers, mask_image_tokens
 from horizon.errors import UsageError
 
@@ -52,7 +52,7 @@ class Encoder:
         self._takes_images = hasattr(processor, "image_processor")
         self._templates: dict[str, ChatTemplate] = {}
 
-    def __call__(self, record: Record, layout: RowLayout) -> Encoded:
+    def __call__(self, record: Record, layout: RowSchema) -> Encoded:
         try:
             return self._encode_raw(record) if self.raw else self._encode(record, layout)
         except RowError as error:
@@ -85,7 +85,7 @@ class Encoder:
             parts += [self.processor.to_json_string(), self.processor.image_processor.to_json_string()]
         return digest(*parts)
 
-    def attachments(self, record: Record, layout: RowLayout, row: Row) -> Row:
+    def attachments(self, record: Record, layout: RowSchema, row: Row) -> Row:
         """`row` with the parts of its record that the cache does not hold."""
         parsed = self._parse(record, layout)
         row.columns = parsed.columns
@@ -137,7 +137,7 @@ class Encoder:
         self.check_ids(ids, "input_ids")
         return Encoded(Row(ids, ids, raw=values), digest(values), [KEPT])
 
-    def _parse(self, record: Record, layout: RowLayout) -> ParsedRow:
+    def _parse(self, record: Record, layout: RowSchema) -> ParsedRow:
         if self.args.stage == "dpo":
             return parse_row(record, dataclasses.replace(layout, shape="pair"), "text")
         parsed = parse_row(record, layout, self.args.dataset_text_field)
@@ -145,7 +145,7 @@ class Encoder:
             raise RowError("the row is a preference pair. Set stage: dpo")
         return parsed
 
-    def _encode(self, record: Record, layout: RowLayout) -> Encoded:
+    def _encode(self, record: Record, layout: RowSchema) -> Encoded:
         parsed = self._parse(record, layout)
         if parsed.pair:
             return self._encode_pair(parsed, layout)
@@ -181,7 +181,7 @@ class Encoder:
         content += self._digest_inputs(parsed, row)
         return Encoded(row, digest(*content), [KEPT, *facts, *[IMAGES] * row.has_images])
 
-    def _encode_pair(self, pair: ParsedRow, layout: RowLayout) -> Encoded:
+    def _encode_pair(self, pair: ParsedRow, layout: RowSchema) -> Encoded:
         parsed_sides = parse_pair(pair.pair, layout.tags)
         whole = self._tokenise_pair(parsed_sides)
         chosen, rejected = sides = [_cut(side, self.args.max_length or len(side)) for side in whole]

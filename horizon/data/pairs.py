@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from horizon.data.row import Record, RowError
-from horizon.data.shapes import ParsedRow, RowLayout, as_text, as_turns, parse_row
+from horizon.data.shapes import ParsedRow, RowSchema, as_text, as_turns, parse_row
 
 _SIDES = ("chosen", "rejected")
 _NO_IMAGES = "the pair has an image, and stage: dpo takes text only. Remove the row"
@@ -36,7 +36,7 @@ def _parse_chats(given: dict[str, Any], tags: dict[str, str]) -> list[ParsedRow]
 
     def read(messages: list[Any]) -> ParsedRow:
         extras = {name: value for name, value in given.items() if name not in ("prompt", *_SIDES)}
-        parsed = parse_row(Record(extras | {"messages": messages}, ""), RowLayout(shape="messages", tags=tags), "text")
+        parsed = parse_row(Record(extras | {"messages": messages}, ""), RowSchema(shape="messages", tags=tags), "text")
         if parsed.images:
             raise RowError(_NO_IMAGES)
         return parsed

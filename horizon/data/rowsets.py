@@ -10,7 +10,7 @@ import numpy as np
 from horizon.data.cache import Cached, Held
 from horizon.data.encode import Encoder
 from horizon.data.row import Record, Row, digest
-from horizon.data.shapes import RowLayout
+from horizon.data.shapes import RowSchema
 from horizon.data.sources import DataSource
 
 WINDOW_ROWS = 1000
@@ -67,7 +67,7 @@ class RowStream:
         while rows := [self._encoder(*item).row for item in itertools.islice(records, WINDOW_ROWS)]:
             yield [row for row in rows if row is not None]
 
-    def _records(self, epoch: int) -> Iterator[tuple[Record, RowLayout]]:
+    def _records(self, epoch: int) -> Iterator[tuple[Record, RowSchema]]:
         """One row from each source in turn, as many times as its weight says, until all have run out."""
         readers = [source.records(epoch) for source in self._sources]
         for index, records in enumerate(itertools.zip_longest(*readers)):

@@ -37,7 +37,7 @@ Message = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class RowLayout:
+class RowSchema:
     """The user's description of a data set: its columns' names, its rows' shape, and its words for roles."""
 
     columns: dict[str, str] = field(default_factory=dict)
@@ -70,7 +70,7 @@ class ParsedRow:
     columns: dict[str, Any] = field(default_factory=dict)
 
 
-def parse_row(record: Record, layout: RowLayout, text_field: str) -> ParsedRow:
+def parse_row(record: Record, layout: RowSchema, text_field: str) -> ParsedRow:
     values = record.values
     if not isinstance(values, Mapping):
         raise RowError(f'the row is a {type(values).__name__}. Make each row an object, like {{"messages": [...]}}')
@@ -125,7 +125,7 @@ def _column_keys(values: Mapping[Any, Any], mapped: dict[str, str], user_columns
     return keys
 
 
-def _detect_shape(values: Mapping[Any, Any], keys: dict[str, Any], layout: RowLayout, text_field: str) -> str:
+def _detect_shape(values: Mapping[Any, Any], keys: dict[str, Any], layout: RowSchema, text_field: str) -> str:
     # A column that the user named decides the shape, even if the row would fit another.
     named = {*layout.columns, *(["text"] if text_field != "text" else [])}
     for shape in sorted(_SHAPES, key=lambda shape: named.isdisjoint(_SHAPES[shape][0])):

@@ -21,7 +21,7 @@ from horizon.config import DatasetSpec
 from horizon.data.catalog import CATALOG, look_up
 from horizon.data.files import READERS, kind_of, read_file
 from horizon.data.row import Record, brief, first_line
-from horizon.data.shapes import RowLayout
+from horizon.data.shapes import RowSchema
 from horizon.errors import UsageError
 
 logger = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class DataSource:
     label: str
     read: Callable[[int], Iterator[Record]]
     """The rows of a given epoch."""
-    layout: RowLayout = field(default_factory=RowLayout)
+    layout: RowSchema = field(default_factory=RowSchema)
     weight: float = 1.0
     span: tuple[int, int | None] = (0, None)
     """The range of rows that is used."""
@@ -114,7 +114,7 @@ def from_spec(spec: DatasetSpec, dataset_dir: str, *, streaming: bool, evaluatio
     tags: dict[str, str] = {}
     if not os.path.isfile(spec.path) and (listed := look_up(spec, dataset_dir)):  # noqa: PTH113 (no error if too long)
         spec, tags = listed
-    layout = RowLayout(spec.columns, spec.format, tags)
+    layout = RowSchema(spec.columns, spec.format, tags)
     splits = ["validation", "test", "train"] if evaluation else ["train"]
     split, _, rows = (spec.split or "").partition("[")
     source = _locate(spec, [split] if split else splits, streaming)

@@ -1,7 +1,7 @@
-"""Shared-host data parallelism: ranks that map one store, and the routes between it and their devices."""
+"""Data parallelism in which the ranks of a host map one store. Start at `ranks.py`, the interface."""
 
-from horizon.dp.joining import Sharing, follow, join
-from horizon.dp.ranks import Ranks
-from horizon.dp.team import Team
+from horizon.dp.followers import follow
+from horizon.dp.joining import join
+from horizon.dp.ranks import Placement, Ranks
 
-__all__ = ["Ranks", "Sharing", "Team", "follow", "join"]
+__all__ = ["Placement", "Ranks", "follow", "join"]

@@ -1,6 +1,7 @@
 """The ranks that `num_processes` starts. The calling process is rank 0, and they repeat its calls to the trainer.
 
 They are fresh interpreters that do not import the user's script, so it needs no `__main__` guard and may be a notebook.
+Torch's elastic multiprocessing would take over that script's signal handlers, and has no pipe to send the calls on.
 """
 
 import os
@@ -18,23 +19,26 @@ from typing import Any
 
 import torch.distributed as dist
 
-from horizon.dp.launch import BOARD_TIMEOUT, LOOPBACK, Seat
+from horizon.dp.launch import LOOPBACK, RENDEZVOUS_TIMEOUT, RankInfo
 from horizon.errors import HorizonError, UsageError
 from horizon.machine import usable_cores
 
 _ORPHAN_SECONDS = 15
 
+follower_identity: list[tuple[RankInfo, Callable[[bytes], None]]] = []
+"""How `follow` gives `join` this rank, and a way to make rank 0's calls. The trainer's arguments are public."""
+
 
 class Followers:
-    """Each runs `python -c program`, which must call `follow`."""
+    """The child processes of rank 0. Each runs `python -c program`, which must call `follow`."""
 
     def __init__(self, size: int, program: str, arguments: dict[str, Any]) -> None:
         message = pickled(arguments)
-        # Left to itself, the board would listen on every interface.
+        # Left to itself, the rendezvous store would listen on every interface.
         listener = socket.create_server((LOOPBACK, 0))
         port = listener.getsockname()[1]
-        board = dist.TCPStore(
-            LOOPBACK, port, None, True, BOARD_TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
+        rendezvous = dist.TCPStore(
+            LOOPBACK, port, None, True, RENDEZVOUS_TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
         )
         threads = {"OMP_NUM_THREADS": str(max(1, usable_cores() // size))}
         environment = threads | dict(os.environ) | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
@@ -48,7 +52,8 @@ class Followers:
             )
             for rank in range(1, size)
         ]
-        self.seat = Seat(board, 0, size, size, self)
+        self.leader = RankInfo(rendezvous, 0, size, size)
+        """This process's own."""
         try:
             self.send(message)
         except BaseException:
@@ -56,7 +61,7 @@ class Followers:
             raise
 
     def close(self) -> None:
-        """They hold nothing that needs saving."""
+        """Kill and reap them. They hold nothing that needs saving."""
         processes, self._processes = self._processes, []
         for process in processes:
             with suppress(ProcessLookupError):
@@ -68,7 +73,7 @@ class Followers:
 
     def send(self, message: bytes) -> None:
         for process in self._processes:
-            # The watch finds out what became of a rank that no longer reads.
+            # The watchdog finds out what became of a rank that no longer reads.
             with suppress(BrokenPipeError):
                 assert process.stdin is not None
                 pickle.dump(message, process.stdin)
@@ -82,30 +87,31 @@ class Followers:
         return f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
 
 
-def follow(build: Callable[..., Any]) -> None:
-    """Build a trainer with a seat and rank 0's arguments, and make rank 0's calls on it until rank 0 closes or dies."""
+def follow(trainer_class: Callable[..., Any]) -> None:
+    """Build a trainer from rank 0's arguments, and make rank 0's calls on it until rank 0 closes or dies."""
     import dill
 
-    port, rank, size, lead = map(int, sys.argv[1:])
-    threading.Thread(target=_end_without, args=(lead,), daemon=True).start()
+    port, rank, size, leader_pid = map(int, sys.argv[1:])
+    threading.Thread(target=_exit_when_orphaned, args=(leader_pid,), daemon=True).start()
     # A scheduler signals every process of a job, and rank 0 must be able to finish its save.
     signal.signal(signal.SIGTERM, lambda *_: None)
     status = 1
 
-    def obey(message: bytes) -> None:
+    def execute(message: bytes) -> None:
         method, arguments = dill.loads(message)
         getattr(trainer, method)(*arguments)
 
     try:
         arguments = dill.loads(pickle.load(sys.stdin.buffer))
-        board = dist.TCPStore(LOOPBACK, port, timeout=BOARD_TIMEOUT)
-        trainer = build(Seat(board, rank, size, size, obey=obey), **arguments)
+        rendezvous = dist.TCPStore(LOOPBACK, port, timeout=RENDEZVOUS_TIMEOUT)
+        follower_identity.append((RankInfo(rendezvous, rank, size, size), execute))
+        trainer = trainer_class(**arguments)
         while True:
             message = pickle.load(sys.stdin.buffer)
             try:
-                obey(message)
+                execute(message)
             except HorizonError as error:
-                if os.getppid() != lead:
+                if os.getppid() != leader_pid:
                     print(f"Error: {error}", file=sys.stderr)
                     raise
             except (SystemExit, KeyboardInterrupt):
@@ -122,9 +128,9 @@ def follow(build: Callable[..., Any]) -> None:
     os._exit(status)
 
 
-def _end_without(lead: int) -> None:
-    """Until the ranks have met, nothing else notices that rank 0 has died. Afterwards, the watch says so first."""
-    while os.getppid() == lead:
+def _exit_when_orphaned(leader_pid: int) -> None:
+    """Exit if rank 0 dies before the ranks have met. If it dies later, the delay lets the watchdog name it first."""
+    while os.getppid() == leader_pid:
         time.sleep(1)
     time.sleep(_ORPHAN_SECONDS)
     os._exit(1)

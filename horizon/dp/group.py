@@ -14,11 +14,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from horizon.dp.launch import Seat
-from horizon.dp.watch import Watch
+from horizon.dp.launch import RankInfo
+from horizon.dp.watchdog import Watchdog
 
 _NEVER = timedelta(days=20)
-"""The watch times gloo's waits, because it can tell a slow save from a hung rank."""
+"""The watchdog times gloo's waits, because it can tell a slow save from a hung rank."""
 _PICKLE_BYTES = 1024
 
 # Torch 2.13 renamed both.
@@ -27,15 +27,20 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 
 
 class Group:
-    """Over gloo, or over NCCL if given its time-out. An NCCL call is queued on the current stream, and returns."""
+    """A process group: gloo, or NCCL if given a time-out. An NCCL call is queued on the current stream, and returns."""
 
     def __init__(
-        self, name: str, seat: Seat, members: Sequence[int], watch: Watch, nccl_timeout: timedelta | None = None
+        self,
+        name: str,
+        info: RankInfo,
+        members: Sequence[int],
+        watchdog: Watchdog,
+        nccl_timeout: timedelta | None = None,
     ) -> None:
-        self._name, self._members, self._watch, self._nccl = name, members, watch, nccl_timeout is not None
-        self.index, self.size = members.index(seat.rank), len(members)
-        place = dist.PrefixStore(f"{name}/{members[0]}", seat.board), self.index, self.size
-        with watch.waiting(name, members):
+        self._name, self._members, self._watchdog, self._nccl = name, members, watchdog, nccl_timeout is not None
+        self.index, self.size = members.index(info.rank), len(members)
+        place = dist.PrefixStore(f"{name}/{members[0]}", info.rendezvous), self.index, self.size
+        with watchdog.waiting(name, members):
             if nccl_timeout is None:
                 kind, device, backend = "GLOO", "cpu", dist.ProcessGroupGloo(*place, _NEVER)
             else:
@@ -85,9 +90,9 @@ class Group:
 
     @contextmanager
     def _reachable(self, tensor: Tensor) -> Iterator[Tensor]:
-        """Ranks that share a GPU talk over gloo, which works on the host."""
+        """The tensor where the back end can use it. Ranks that share a GPU talk over gloo, which needs a host copy."""
         reachable = tensor if self._nccl else tensor.cpu()
-        with self._watch.waiting(self._name, self._members):
+        with self._watchdog.waiting(self._name, self._members):
             yield reachable
         if reachable is not tensor:
             tensor.copy_(reachable)

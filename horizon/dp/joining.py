@@ -1,61 +1,68 @@
-"""Becoming one of a run's ranks, and the parts that a runtime then takes in place of its own."""
+"""Becoming one of a run's ranks."""
 
+import logging
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from horizon.config import TrainingArguments
-from horizon.dp import followers
-from horizon.dp.launch import Seat, launched, seat_from_launcher
-from horizon.dp.ranks import Ranks
-from horizon.dp.route import TeamRoute
-from horizon.dp.sharing import SharedUpdates, shared_store
-from horizon.dp.team import Team
+from horizon.dp.followers import Followers, follower_identity
+from horizon.dp.launch import launched, rank_info_from_launcher
+from horizon.dp.ranks import Placement, Ranks, optimizer_cores
+from horizon.dp.sharing import SharedOptimizer, shared_store
+from horizon.dp.transport import CollectiveTransport
+from horizon.dp.world import World
 from horizon.errors import UsageError
-from horizon.optim import Updates
-from horizon.plan.ranks import Routes
+from horizon.optim import Optimizer
+from horizon.plan import Hardware, Plan, Planner, Workload, detect_hardware
+from horizon.plan.ranks import RanksModel, Routes, rank_hardware
 from horizon.store import Layout, Store
 from horizon.stream import Streams
+from horizon.stream.transport import Transport
 
-_given_seats: list[Seat] = []
-"""How `follow` hands a seat to `join`, past the trainer's constructor, whose arguments are public."""
+logger = logging.getLogger(__name__)
 
 
 def join(args: TrainingArguments, program: str, arguments: Callable[[], dict[str, Any]]) -> Ranks:
     """Meet the ranks that a launcher started, or start them: each runs `program`, which calls `follow`."""
-    if not (_given_seats or launched() or (args.num_processes or 1) > 1):
+    if not (follower_identity or launched() or (args.num_processes or 1) > 1):
         return Ranks()
     if not hasattr(os, "memfd_create"):
         raise UsageError("Several ranks share memory in a way that needs Linux: set num_processes: 1")
     if args.offload.disk_path:
         raise UsageError("The disk tier serves one rank: remove offload.disk_path, or run one process")
-    if _given_seats:
-        return Team(_given_seats.pop(), args)
+    if follower_identity:
+        info, execute = follower_identity.pop()
+        return SharedHostRanks(info, args, execute=execute)
     if launched():
-        return Team(seat_from_launcher(args.num_processes), args)
+        return SharedHostRanks(rank_info_from_launcher(args.num_processes), args)
     assert args.num_processes is not None
-    return Team(followers.Followers(args.num_processes, program, arguments()).seat, args)
+    followers = Followers(args.num_processes, program, arguments())
+    return SharedHostRanks(followers.leader, args, followers)
 
 
-def follow(trainer_class: Callable[..., Any]) -> None:
-    def build(seat: Seat, **arguments: Any) -> Any:
-        _given_seats.append(seat)
-        return trainer_class(**arguments)
+class SharedHostRanks(World):
+    """Several ranks, with one store on each host. It holds all gradients and state in RAM, as the planner knows."""
 
-    followers.follow(build)
+    def hardware(self, measure: Callable[[], Hardware], layout: Layout, device: torch.device) -> Hardware:
+        # One rank measures, while the others leave the machine to it.
+        common = self.common_hardware(self.on_main(measure), detect_hardware(device, self._offload))
+        return rank_hardware(common, layout, self.topology)
 
+    def choose_routes(self, planner: Planner, plan: Plan, workload: Workload) -> Routes:
+        model = RanksModel(planner, plan, workload, self.topology)
+        routes = model.choose(self._offload.delivery, self._offload.reduction)
+        logger.info("%d ranks, with %s delivery and %s reduction.", self.size, routes.delivery, routes.reduction)
+        return routes
 
-@dataclass(frozen=True)
-class Sharing:
-    team: Team
-    routes: Routes
+    def new_store(self, layout: Layout, device: torch.device, placement: Placement) -> Store:
+        return shared_store(self, layout, pinned=device.type == "cuda")
 
-    def store(self, layout: Layout, **options: Any) -> Store:
-        return shared_store(self.team, layout, **options)
+    def new_transport(self, streams: Streams, placement: Placement, routes: Routes | None) -> Transport:
+        assert routes is not None
+        return CollectiveTransport(self, routes, streams)
 
-    def updates(self, store: Store, *options: Any) -> Updates:
-        return SharedUpdates(self.team, store, *options)
-
-    def route(self, streams: Streams) -> TeamRoute:
-        return TeamRoute(self.team, self.routes, streams)
+    def new_optimizer(self, store: Store, device: torch.device, placement: Placement, seed: int) -> Optimizer:
+        return SharedOptimizer(self, store, optimizer_cores(self.cores, device), seed)

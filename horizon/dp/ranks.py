@@ -3,28 +3,90 @@
 import heapq
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import torch
+
+from horizon.machine import usable_cores
+from horizon.optim import Optimizer
+from horizon.optim.gradients import DeviceGradientReader
+from horizon.optim.in_backward import OptimizerInBackward
+from horizon.plan import Hardware, Plan, Planner, Workload
+from horizon.plan.memory import GradientPlace
+from horizon.plan.ranks import Routes
+from horizon.plan.storage import gradient_chunk_bytes
 from horizon.schedule import Schedule
+from horizon.store import Layout, Store
+from horizon.store.disk import DISK_THREADS, DiskStore
+from horizon.stream import Streams
+from horizon.stream.held import HeldTransport, InBackwardTransport
+from horizon.stream.transport import Transport
 
 T = TypeVar("T")
 
 
+class Placement(NamedTuple):
+    """Where gradients and optimizer state live: the part of a plan that cannot change once the store exists."""
+
+    gradients: GradientPlace = "host"
+    updates_ahead: bool = False
+    """Whether the device reads optimizer state, which must then be pinned."""
+    disk_state_bytes: int = 0
+    disk_path: str | None = None
+
+
+def optimizer_cores(cores: int, device: torch.device) -> int:
+    """One core is left to launch kernels: if that thread waits for the scheduler, the GPU waits too."""
+    return max(1, cores - (device.type == "cuda"))
+
+
 class Ranks:
-    """One rank alone. With several, every rank must call each method, in one order, unless it says not."""
+    """The processes of a run, and the factory of the parts that depend on how many there are.
+
+    This class is one rank alone. With several, every rank must make the same calls in the same order, except to
+    `without_timeout` and `call_on_followers`.
+    """
 
     rank = local_rank = 0
     size = local_size = hosts = 1
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         """Whether this is the rank that logs and writes."""
         return self.rank == 0
 
+    def hardware(self, measure: Callable[[], Hardware], layout: Layout, device: torch.device) -> Hardware:
+        """What this rank may plan with, given a way to measure the machine. It is the same on all ranks."""
+        return measure()
+
+    def choose_routes(self, planner: Planner, plan: Plan, workload: Workload) -> Routes | None:
+        """How weights and gradients pass between the ranks, for `new_transport`."""
+        return None
+
+    def new_store(self, layout: Layout, device: torch.device, placement: Placement) -> Store:
+        """A store of zeros, for the caller to fill."""
+        pinned, on_host = device.type == "cuda", placement.gradients == "host"
+        options: dict[str, Any] = {"pinned": pinned, "pinned_state": pinned and placement.updates_ahead}
+        if placement.disk_state_bytes and placement.disk_path:
+            return DiskStore(layout, placement.disk_path, placement.disk_state_bytes, gradients=on_host, **options)
+        return Store(layout, gradients=on_host, **options)
+
+    def new_transport(self, streams: Streams, placement: Placement, routes: Routes | None) -> Transport:
+        return {"host": Transport, "device": HeldTransport, "ring": InBackwardTransport}[placement.gradients]()
+
+    def new_optimizer(self, store: Store, device: torch.device, placement: Placement, seed: int) -> Optimizer:
+        cores = optimizer_cores(usable_cores(), device)
+        if placement.gradients == "host":
+            return Optimizer(store, cores, seed)
+        workers = cores + DISK_THREADS * bool(placement.disk_state_bytes)
+        reader = DeviceGradientReader(device, gradient_chunk_bytes(store.layout), workers)
+        return {"device": Optimizer, "ring": OptimizerInBackward}[placement.gradients](store, cores, seed, reader)
+
     def gather(self, value: T) -> list[T]:
+        """Every rank's value, in their order."""
         return [value]
 
-    def on_lead(self, work: Callable[[], T]) -> T:
+    def on_main(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0, however long it takes. All get its result, or its `HorizonError`."""
         return work()
 
@@ -37,22 +99,22 @@ class Ranks:
         return plan()
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        """Around work that all ranks do together, and that none can finish if one fails."""
+    def supervised(self) -> Iterator[None]:
+        """Wraps work that all ranks do together. If one fails or exits inside, all end with a message naming it."""
         yield
 
     @contextmanager
-    def excused(self) -> Iterator[None]:
-        """Around slow work of this rank alone, which is not to be taken for a hang."""
+    def without_timeout(self) -> Iterator[None]:
+        """Wraps slow work of this rank alone, such as a save, which does not count towards `ddp_timeout`."""
         yield
 
-    def repeat(self, method: str, *arguments: Any) -> None:
+    def call_on_followers(self, method: str, *arguments: Any) -> None:
         """Have the ranks that this one started, if any, call a method of their trainers too."""
 
     def close(self) -> None:
-        pass
+        """Leave the other ranks, and end those that this one started."""
 
-    def deal(self, tokens: Sequence[int]) -> Sequence[int]:
+    def partition(self, tokens: Sequence[int]) -> Sequence[int]:
         """Which items are this rank's: each in turn, the longest first, goes to the rank with the fewest tokens."""
         if self.size == 1:
             return range(len(tokens))
@@ -68,5 +130,5 @@ class Ranks:
         """Each value's sum over the ranks, in their order."""
         return [sum(column) for column in zip(*self.gather(values), strict=True)]
 
-    def same(self, value: Any) -> bool:
+    def all_equal(self, value: Any) -> bool:
         return all(other == value for other in self.gather(value))

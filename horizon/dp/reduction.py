@@ -1,7 +1,7 @@
-"""Summing a unit's gradient over the ranks in fp32, a chunk at a time, and rounding it once into the store.
+"""Summing a unit's gradient over the ranks in fp32, a bucket at a time, and rounding it once into the store.
 
-Each rank of a host finishes one shard of each chunk, always the same. So what an earlier wave left in the store is read
-back only by the rank that wrote it, and the squares for the norm are counted once. See Note [Final gradients].
+Each rank of a host finishes one shard of each bucket, always the same. So what an earlier wave left in the store is
+read back only by the rank that wrote it, and the squares for the norm are counted once: see Note [Final gradients].
 """
 
 import functools
@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING, Protocol
 import torch
 from torch import Tensor
 
+from horizon.dp.affinity import threads_on
 from horizon.dp.group import Group
-from horizon.dp.placement import threads_on
 from horizon.dp.sharing import SharedArena
-from horizon.dp.team import Team
+from horizon.dp.world import World
 from horizon.errors import HorizonError
 from horizon.plan.ranks import HOST_SLOTS
 from horizon.store import Entry, Store, Unit
@@ -36,8 +36,8 @@ _SLICE_ELEMENTS = 1 << 18
 
 
 @dataclass
-class Chunk:
-    """Consecutive elements of one dtype in a unit's gradient."""
+class Bucket:
+    """Consecutive elements of one dtype in a unit's gradient, which are reduced in one collective."""
 
     elements: int
     """Padded to equal shards."""
@@ -57,38 +57,42 @@ class Chunk:
 
 
 class Reducer(Protocol):
-    chunk_elements: int
+    """A way to sum buckets over the ranks and put the result in the store."""
 
-    def scratch_bytes(self, chunks: Sequence[Chunk]) -> int:
+    bucket_elements: int
+
+    def scratch_bytes(self, buckets: Sequence[Bucket]) -> int:
         """The device memory that `reduce` needs."""
 
     def reduce(
-        self, label: str, chunks: Sequence[Chunk], scratch: Tensor, earlier: Mark | None
+        self, label: str, buckets: Sequence[Bucket], scratch: Tensor, earlier: Mark | None
     ) -> tuple[Mark, Callable[[], float]]:
-        """Start adding the chunks to what the mark `earlier` left in the store, or in place of it.
+        """Start reducing the buckets into the store. If `earlier` marks an earlier wave's, they are added to that.
 
-        Gives the mark after which they are there, and what then tells the sum of the squares of this rank's shards.
+        Returns the mark after which they are there, and a function that then gives this rank's sum of squares.
         """
 
 
-class TeamGradients(Gradients):
+class ReducedGradients(Gradients):
+    """One rank's gradients, which a `Reducer` sums with the other ranks' in place of a drain."""
+
     def __init__(
         self,
         template: "Template",
         store: Store,
         streams: Streams,
         transfers: Transfers,
-        team: Team,
+        world: World,
         on_any_rank: Callable[[list[bool]], list[bool]],
         reducer: Reducer,
     ) -> None:
         super().__init__(template, store, streams, transfers)
-        self._team, self._on_any_rank, self._reducer = team, on_any_rank, reducer
+        self._world, self._on_any_rank, self._reducer = world, on_any_rank, reducer
         self._marks: dict[Unit, Mark] = {}
         self._squares: dict[Unit, Callable[[], float]] = {}
 
     def let_wait(self, unit: Unit, calls: int) -> None:
-        """Nothing waits: the reducers take fp32 sums."""
+        """No gradient waits to be added at once, since the reducers need fp32 sums."""
 
     def prefetch(self, unit: Unit) -> None:
         """Nothing to do: the reducer fetches earlier waves' shards itself, off the compute stream."""
@@ -100,12 +104,12 @@ class TeamGradients(Gradients):
         if not unit.trainable:
             return
         sums = {e: self._sums.pop(e.spec.name).reshape(-1) for e in unit.trainable if e.spec.name in self._sums}
-        chunks = list(self._chunks(unit, sums))
-        scratch = self._transfers.allocate(self._reducer.scratch_bytes(chunks))
+        buckets = list(self._buckets(unit, sums))
+        scratch = self._transfers.allocate(self._reducer.scratch_bytes(buckets))
         touched = self._on_any_rank([entry in sums for entry in unit.trainable])  # See Note [Agreeing first].
         if any(touched):
             self.touched.update(entry.spec.name for entry in itertools.compress(unit.trainable, touched))
-            done, self._squares[unit] = self._reducer.reduce(unit.name, chunks, scratch, self._marks.get(unit))
+            done, self._squares[unit] = self._reducer.reduce(unit.name, buckets, scratch, self._marks.get(unit))
             self._marks[unit] = done
             for buffer in (scratch, *sums.values()):
                 self._transfers.hold(Transfer(buffer.view(torch.uint8), done))
@@ -114,10 +118,10 @@ class TeamGradients(Gradients):
         """Every host holds the same gradient. The first one's norm is taken, so that all clip alike to the bit."""
         own = math.fsum(squares() for squares in self._squares.values())
         self._on_any_rank([])
-        return math.sqrt(sum(self._team.gather(own)[: self._team.local_size]))
+        return math.sqrt(sum(self._world.gather(own)[: self._world.local_size]))
 
-    def _chunks(self, unit: Unit, sums: dict[Entry, Tensor]) -> Iterator[Chunk]:
-        size, index, step = self._team.local_size, self._team.local_rank, self._reducer.chunk_elements
+    def _buckets(self, unit: Unit, sums: dict[Entry, Tensor]) -> Iterator[Bucket]:
+        size, index, step = self._world.local_size, self._world.local_rank, self._reducer.bucket_elements
         for dtype, group in itertools.groupby(unit.trainable, lambda entry: entry.spec.dtype):
             entries = list(group)
             first = entries[0].offset_bytes
@@ -132,46 +136,46 @@ class TeamGradients(Gradients):
                     for offset, total in placed
                     if start - len(total) < offset < start + step
                 ]
-                yield Chunk(shard_elements * size, parts, whole[index * shard_elements :][:shard_elements])
+                yield Bucket(shard_elements * size, parts, whole[index * shard_elements :][:shard_elements])
 
 
 class DeviceReducer:
-    """Reduce-scatter between the GPUs. Each drains only its shards, so the host gets every gradient once."""
+    """A reducer that reduce-scatters between the GPUs. Each drains only its shards, so a gradient crosses once."""
 
-    def __init__(self, team: Team, chunk_elements: int, streams: Streams, collectives: Stream) -> None:
-        self.chunk_elements, self._streams, self._collectives = chunk_elements, streams, collectives
-        self._devices = connected(team, "devices", team.on_host, streams.device)
-        self._hosts = connected(team, "hosts", team.across_hosts, streams.device) if team.hosts > 1 else None
-        self._staging = torch.empty(chunk_elements + team.local_size, device=streams.device)
+    def __init__(self, world: World, bucket_elements: int, streams: Streams, collectives: Stream) -> None:
+        self.bucket_elements, self._streams, self._collectives = bucket_elements, streams, collectives
+        self._devices = connected(world, "devices", world.on_host, streams.device)
+        self._hosts = connected(world, "hosts", world.across_hosts, streams.device) if world.hosts > 1 else None
+        self._staging = torch.empty(bucket_elements + world.local_size, device=streams.device)
 
-    def scratch_bytes(self, chunks: Sequence[Chunk]) -> int:
-        return sum(self._sizes_bytes(chunks))
+    def scratch_bytes(self, buckets: Sequence[Bucket]) -> int:
+        return sum(self._sizes_bytes(buckets))
 
-    def _sizes_bytes(self, chunks: Sequence[Chunk]) -> list[int]:
-        """Each chunk's norm, and then each chunk's rounded shard."""
-        return [-(-size // 16) * 16 for size in (4 * len(chunks), *(chunk.shard.nbytes for chunk in chunks))]
+    def _sizes_bytes(self, buckets: Sequence[Bucket]) -> list[int]:
+        """Each bucket's norm, and then each bucket's rounded shard."""
+        return [-(-size // 16) * 16 for size in (4 * len(buckets), *(bucket.shard.nbytes for bucket in buckets))]
 
     def reduce(
-        self, label: str, chunks: Sequence[Chunk], scratch: Tensor, earlier: Mark | None
+        self, label: str, buckets: Sequence[Bucket], scratch: Tensor, earlier: Mark | None
     ) -> tuple[Mark, Callable[[], float]]:
         streams, filled = self._streams, self._streams.compute.mark()
-        head, *buffers = scratch.split(self._sizes_bytes(chunks))
-        norms = head.view(torch.float32)[: len(chunks)]
-        for chunk, buffer, norm in zip(chunks, buffers, norms, strict=True):
-            rounded, ready = buffer.view(chunk.shard.dtype)[: len(chunk.shard)], filled
+        head, *buffers = scratch.split(self._sizes_bytes(buckets))
+        norms = head.view(torch.float32)[: len(buckets)]
+        for bucket, buffer, norm in zip(buckets, buffers, norms, strict=True):
+            rounded, ready = buffer.view(bucket.shard.dtype)[: len(bucket.shard)], filled
             if earlier is not None:
-                fetch = functools.partial(copy, [(rounded, chunk.shard)])
+                fetch = functools.partial(copy, [(rounded, bucket.shard)])
                 ready = streams.upload.submit(f"{label} gradient", fetch, filled, earlier)
-            work = functools.partial(self._sum, chunk, rounded, norm, earlier is not None)
+            work = functools.partial(self._sum, bucket, rounded, norm, earlier is not None)
             summed = self._collectives.submit(f"reduce {label}", work, ready)
-            streams.drain.submit(label, functools.partial(copy, [(chunk.shard, rounded)]), summed)
-        on_host = torch.empty(len(chunks), pin_memory=scratch.is_cuda)
+            streams.drain.submit(label, functools.partial(copy, [(bucket.shard, rounded)]), summed)
+        on_host = torch.empty(len(buckets), pin_memory=scratch.is_cuda)
         done = streams.drain.submit(label, functools.partial(on_host.copy_, norms, non_blocking=True))
         return done, lambda: float(on_host.double().square().sum())
 
-    def _sum(self, chunk: Chunk, rounded: Tensor, norm: Tensor, adds: bool) -> None:
-        staging = self._staging[: chunk.elements]
-        chunk.fill(staging)
+    def _sum(self, bucket: Bucket, rounded: Tensor, norm: Tensor, adds: bool) -> None:
+        staging = self._staging[: bucket.elements]
+        bucket.fill(staging)
         total = self._devices.reduce_scatter(staging)
         if self._hosts:
             self._hosts.all_reduce(total)
@@ -183,41 +187,42 @@ class DeviceReducer:
 
 
 class HostReducer:
-    """Every rank drains its whole sum to a shared ring, and adds up its shard of all of them in the ranks' order."""
+    """A reducer on the CPU: each rank drains its sum to a shared ring, then adds its shard of all, in rank order."""
 
-    def __init__(self, team: Team, chunk_elements: int, streams: Streams) -> None:
-        self.chunk_elements, self._team, self._streams = chunk_elements, team, streams
-        self._ranks = team.group("sums", team.on_host)
-        self._hosts = team.group("host sums", team.across_hosts) if team.hosts > 1 else None
-        shape = HOST_SLOTS, team.local_size, chunk_elements + team.local_size
-        self._arena = SharedArena(team, 4 * math.prod(shape), pinned=streams.device.type == "cuda")
-        self._arena.settle()
+    def __init__(self, world: World, bucket_elements: int, streams: Streams) -> None:
+        self.bucket_elements, self._world, self._streams = bucket_elements, world, streams
+        self._ranks = world.group("sums", world.on_host)
+        self._hosts = world.group("host sums", world.across_hosts) if world.hosts > 1 else None
+        shape = HOST_SLOTS, world.local_size, bucket_elements + world.local_size
+        self._arena = SharedArena(world, 4 * math.prod(shape), pinned=streams.device.type == "cuda")
+        self._arena.pin()
         self._slots = itertools.cycle(self._arena.bytes.view(torch.float32).view(shape))
-        self._summing, self._pool = streams.add("sum"), ThreadPoolExecutor(team.cores, "horizon-sum")
+        self._summing, self._pool = streams.add("sum"), ThreadPoolExecutor(world.cores, "horizon-sum")
         self._sums: deque[Mark] = deque(maxlen=HOST_SLOTS - 1)
 
-    def scratch_bytes(self, chunks: Sequence[Chunk]) -> int:
+    def scratch_bytes(self, buckets: Sequence[Bucket]) -> int:
         return 0
 
     def reduce(
-        self, label: str, chunks: Sequence[Chunk], scratch: Tensor, earlier: Mark | None
+        self, label: str, buckets: Sequence[Bucket], scratch: Tensor, earlier: Mark | None
     ) -> tuple[Mark, Callable[[], float]]:
         filled, squares = self._streams.compute.mark(), list[float]()
-        for chunk in chunks:
-            slot = next(self._slots)[:, : chunk.elements]
-            # A sum begins with a barrier. So once one is over here, all ranks are past the sum before it.
+        for bucket in buckets:
+            slot = next(self._slots)[:, : bucket.elements]
+            # The slot is free once every rank has summed it. Each sum begins with a barrier, so that is certain
+            # once this rank has finished the sum after it.
             freed = [self._sums[0]] if len(self._sums) == self._sums.maxlen else []
-            work = functools.partial(chunk.fill, slot[self._ranks.index])
+            work = functools.partial(bucket.fill, slot[self._ranks.index])
             drained = self._streams.drain.submit(label, work, filled, *freed)
-            work = functools.partial(self._sum, chunk, slot, drained, squares, earlier is not None)
+            work = functools.partial(self._sum, bucket, slot, drained, squares, earlier is not None)
             self._sums.append(self._summing.submit(f"reduce {label}", work))
         return self._sums[-1], lambda: math.fsum(squares)
 
-    def _sum(self, chunk: Chunk, slot: Tensor, drained: Mark, squares: list[float], adds: bool) -> None:
+    def _sum(self, bucket: Bucket, slot: Tensor, drained: Mark, squares: list[float], adds: bool) -> None:
         if event := drained.result():
             event.synchronize()
         self._ranks.barrier()
-        total, *others = slot.unflatten(1, (self._ranks.size, -1))[:, self._ranks.index, : len(chunk.shard)]
+        total, *others = slot.unflatten(1, (self._ranks.size, -1))[:, self._ranks.index, : len(bucket.shard)]
         spans = [slice(start, start + _SLICE_ELEMENTS) for start in range(0, len(total), _SLICE_ELEMENTS)]
         norms = torch.empty(len(spans))
 
@@ -228,9 +233,9 @@ class HostReducer:
         def finish(span: slice, norm: Tensor) -> None:
             if not self._hosts:
                 add(span)  # Here, while the slice is in the cache.
-            _round(total[span], chunk.shard[span], norm, adds)
+            _round(total[span], bucket.shard[span], norm, adds)
 
-        with threads_on(self._team.cpus):
+        with threads_on(self._world.cpus):
             if self._hosts and spans:
                 list(self._pool.map(add, spans))
                 self._hosts.all_reduce(total)
@@ -238,9 +243,9 @@ class HostReducer:
         squares.append(float(norms.double().square().sum()))
 
 
-def connected(team: Team, name: str, members: Sequence[int], device: torch.device) -> Group:
+def connected(world: World, name: str, members: Sequence[int], device: torch.device) -> Group:
     """NCCL connects in its first collective, which is better done before the device's memory fills."""
-    group = team.group(name, members, on_device=True)
+    group = world.group(name, members, on_device=True)
     group.all_reduce(torch.zeros(1, device=device))
     if device.type == "cuda":
         torch.cuda.synchronize(device)

@@ -14,10 +14,10 @@ from typing import Any
 
 import torch
 
-from horizon.dp.placement import threads_on
-from horizon.dp.team import Team
+from horizon.dp.affinity import threads_on
+from horizon.dp.world import World
 from horizon.errors import HorizonError
-from horizon.optim import Updates, updates
+from horizon.optim import Optimizer, chunks
 from horizon.store import Entry, Layout, Store, Unit
 from horizon.store.arena import Arena, mapped
 
@@ -25,36 +25,37 @@ from horizon.store.arena import Arena, mapped
 class SharedArena(Arena):
     """An anonymous file that every rank of the host maps. It has no name, so nothing outlives the ranks."""
 
-    def __init__(self, team: Team, size_bytes: int, *, pinned: bool = False) -> None:
-        self._pinned, first = pinned, team.on_host[0]
+    def __init__(self, world: World, size_bytes: int, *, pinned: bool = False) -> None:
+        self._pinned, first = pinned, world.on_host[0]
         descriptor = -1
-        if team.rank == first:
+        if world.rank == first:
             descriptor = os.memfd_create("horizon")
             os.ftruncate(descriptor, max(size_bytes, 1))
-        path = team.gather(f"/proc/{os.getpid()}/fd/{descriptor}")[first]
+        path = world.gather(f"/proc/{os.getpid()}/fd/{descriptor}")[first]
         try:
             with open(path, "r+b") as file:  # noqa: PTH123
                 self.bytes = mapped(mmap.mmap(file.fileno(), max(size_bytes, 1)))[:size_bytes]
         except OSError as error:
             raise HorizonError(
-                f"Rank {team.rank} cannot map the memory of rank {first} ({error.strerror}): "
+                f"Rank {world.rank} cannot map the memory of rank {first} ({error.strerror}): "
                 "run a host's ranks as one user, in one container"
             ) from error
-        team.everyone.barrier()
-        if team.rank == first:
+        world.everyone.barrier()
+        if world.rank == first:
             os.close(descriptor)
 
-    def settle(self) -> None:
-        """Pinning faults every page in, so it waits until each rank has touched those that should be near it."""
+    def pin(self) -> None:
+        """Pin it, if that was asked for. This faults every page in, so each rank must first touch its own."""
         if self._pinned and len(self.bytes):
             self._pin()
 
 
-def shared_store(team: Team, layout: Layout, **options: Any) -> Store:
+def shared_store(world: World, layout: Layout, *, pinned: bool) -> Store:
+    """A store that all ranks of the host map, with each rank's chunks on its own NUMA node."""
     arenas: list[SharedArena] = []
 
     def allocate(size_bytes: int, *, pinned: bool = False) -> Arena:
-        arenas.append(SharedArena(team, size_bytes, pinned=pinned))
+        arenas.append(SharedArena(world, size_bytes, pinned=pinned))
         return arenas[-1]
 
     def touch(chunk: tuple[Entry, int]) -> None:
@@ -64,40 +65,41 @@ def shared_store(team: Team, layout: Layout, **options: Any) -> Store:
         with store.state(name) as state:
             for tensor in (store.weight(name), store.gradient(name), *state.values()):
                 pages = tensor.view(-1).view(torch.uint8).numpy()
-                stop = min(start + updates.CHUNK_ELEMENTS, numel)
+                stop = min(start + chunks.CHUNK_ELEMENTS, numel)
                 pages[len(pages) * start // numel : len(pages) * stop // numel : mmap.PAGESIZE].max(initial=0)
 
-    store = Store(layout, allocate=allocate, **options)
-    with team.excused(), threads_on(team.cpus), ThreadPoolExecutor(team.cores) as pool:
-        list(pool.map(touch, own_chunks(layout, team.local_rank, team.local_size)))
-    team.everyone.barrier()
-    with team.excused():
+    store = Store(layout, allocate=allocate, pinned=pinned)
+    with world.without_timeout(), threads_on(world.cpus), ThreadPoolExecutor(world.cores) as pool:
+        list(pool.map(touch, own_chunks(layout, world.local_rank, world.local_size)))
+    world.everyone.barrier()
+    with world.without_timeout():
         for arena in arenas:
-            arena.settle()
+            arena.pin()
     return store
 
 
 def own_chunks(layout: Layout, local_rank: int, local_size: int) -> Iterator[tuple[Entry, int]]:
     """The tensor and first element of each chunk that a rank updates. Every unit is spread over all the ranks."""
     loads = [0] * local_size
-    for entry in layout.trainable:
-        for start in range(0, entry.spec.numel, updates.CHUNK_ELEMENTS):
-            owner = loads.index(min(loads))
-            loads[owner] += min(updates.CHUNK_ELEMENTS, entry.spec.numel - start)
-            if owner == local_rank:
-                yield entry, start
+    for entry, start in chunks.all_chunks(layout):
+        owner = loads.index(min(loads))
+        loads[owner] += min(chunks.CHUNK_ELEMENTS, entry.spec.numel - start)
+        if owner == local_rank:
+            yield entry, start
 
 
-class SharedUpdates(Updates):
-    """See Note [Update across ranks]."""
+class SharedOptimizer(Optimizer):
+    """One rank's share of the update of a shared store. See Note [Update across ranks]."""
 
-    def __init__(self, team: Team, store: Store, *options: Any) -> None:
-        super().__init__(store, *options)
-        self.share = frozenset(own_chunks(store.layout, team.local_rank, team.local_size))
-        self._cpus, self._group = team.cpus, team.group("updates", team.on_host)
+    def __init__(self, world: World, store: Store, cores: int, seed: int) -> None:
+        super().__init__(store, cores, seed, share=own_chunks(store.layout, world.local_rank, world.local_size))
+        self._cpus, self._group = world.cpus, world.group("updates", world.on_host)
         self._barriers = ThreadPoolExecutor(1, "horizon-update-barrier")
         self._current: dict[Unit, Future[None]] = {}
         self._failure: BaseException | None = None
+
+    def set_passes(self, *, two_passes: bool) -> None:
+        """Always one pass. A drain would wait for only its own rank's second pass, and overwrite what others read."""
 
     def submit(self, touched: set[str], *arguments: Any) -> None:
         with threads_on(self._cpus):
@@ -107,7 +109,7 @@ class SharedUpdates(Updates):
         self._current = {unit: self._barriers.submit(self._pass_barrier, own(unit)) for unit in units}
 
     def _pass_barrier(self, own: Future[None] | None) -> None:
-        # After a failure, one more barrier would pass for the one that was missed.
+        # After a failure this rank enters no more barriers. The others would take the next for the one it skipped.
         if self._failure is not None:
             raise self._failure
         try:

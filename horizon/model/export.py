@@ -21,7 +21,7 @@ from horizon.errors import HorizonError
 from horizon.model.conversion import TensorMapping
 from horizon.model.repository import INDEX, WEIGHTS
 from horizon.store import Store, TensorSpec
-from horizon.store.files import Export, TensorFile, TensorGroup, flat_slices, shard, sync, trim_heap, write_files
+from horizon.store.files import ExportRecord, TensorFile, TensorGroup, flat_slices, shard, sync, trim_heap, write_files
 
 SHARD_BYTES = 2 << 30
 OVERRIDING_FILES = ("special_tokens_map.json", "added_tokens.json", "chat_template.json", "chat_template.jinja")
@@ -117,7 +117,7 @@ def replacing(folder: Path) -> Iterator[Path]:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def write_weights(staging: Path, mappings: Sequence[TensorMapping], weights: ExportReader) -> Export:
+def write_weights(staging: Path, mappings: Sequence[TensorMapping], weights: ExportReader) -> ExportRecord:
     """Write model.safetensors, or shards and their index."""
     groups = [TensorGroup(mapping.tensors, partial(weights.data, mapping)) for mapping in mappings]
     shards, total_bytes = shard(groups, SHARD_BYTES), sum(group.size_bytes for group in groups)
@@ -131,7 +131,7 @@ def write_weights(staging: Path, mappings: Sequence[TensorMapping], weights: Exp
     verbatim = [(name, mapping) for mapping in mappings if (name := weights.verbatim_name(mapping))]
     converted_bytes = total_bytes - sum(mapping.size_bytes for _, mapping in verbatim)
     checksums = write_files(staging, files, threads=8 if converted_bytes < 128 << 20 else 2)
-    return Export(checksums, {name: [tensor.name for tensor in mapping.tensors] for name, mapping in verbatim})
+    return ExportRecord(checksums, {name: [tensor.name for tensor in mapping.tensors] for name, mapping in verbatim})
 
 
 def _unused_shard_names(folder: Path, count: int) -> list[str]:

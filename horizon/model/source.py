@@ -25,7 +25,7 @@ from horizon.model.load import load_files, load_model
 from horizon.model.repository import Repository, first_paragraph
 from horizon.model.skeleton import build_skeleton, is_vision_language
 from horizon.store import Layout, Store
-from horizon.store.files import DamagedFileError, Export, TensorFile, flat_slices, write_files
+from horizon.store.files import DamagedFileError, ExportRecord, TensorFile, flat_slices, write_files
 
 
 class _FileForm(NamedTuple):
@@ -156,7 +156,7 @@ class Source:
         folder: str | os.PathLike,
         stop_token_ids: Iterable[int] = (),
         merged: Adapters | None = None,
-    ) -> Export:
+    ) -> ExportRecord:
         """Write the store's weights, with any `merged` adapters, as a Hugging Face model in the source's form."""
         skeleton, mappings = self._file_form(store.layout)
         weights = ExportReader(store, store_names(skeleton), *self._originals(), merged.merged(store) if merged else {})
@@ -165,7 +165,7 @@ class Source:
             self._write_generation_config(staging / "generation_config.json", stop_token_ids)
             return write_weights(staging, mappings, weights)
 
-    def export_adapters(self, store: Store, folder: Path, adapters: Adapters) -> Export:
+    def export_adapters(self, store: Store, folder: Path, adapters: Adapters) -> ExportRecord:
         """Write the adapters alone, as peft does, with the tokenizer."""
         base = self._repository.name if self._repository is not None else self.config.name_or_path or None
         with replacing(folder) as staging:
@@ -174,7 +174,7 @@ class Source:
                 (staging / name).unlink(missing_ok=True)
             adapters.write_config(staging, base, self._args.model_revision)
             checksums = write_files(staging, {ADAPTER_WEIGHTS: adapters.groups(store)}, threads=1)
-        return Export(checksums, {}, self.reloaded(store.layout, adapters))
+        return ExportRecord(checksums, {}, self.reloaded(store.layout, adapters))
 
     def reloaded(self, layout: Layout, adapters: Adapters) -> frozenset[str]:
         """The frozen weights, which a LoRA checkpoint leaves out and a resumed run loads from the source again.

@@ -1,5 +1,9 @@
-"""AdamW on the store, overlapped with the next forward pass."""
+"""The CPU optimizer, which updates the store behind the next forward pass. Start at `optimizer.py`.
 
-from horizon.optim.updates import Hyperparameters, Updates
+The arithmetic is in `rules.py`, which also says how to add an optimizer other than AdamW.
+"""
 
-__all__ = ["Hyperparameters", "Updates"]
+from horizon.optim.optimizer import Optimizer
+from horizon.optim.rules import Hyperparameters
+
+__all__ = ["Hyperparameters", "Optimizer"]

@@ -1,7 +1,5 @@
 """AdamW in one pass over memory: clip, decay, both moments and the new weight, as `torch.optim.AdamW` defines them."""
 
-import math
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -9,32 +7,14 @@ import numpy as np
 from horizon.store.master import as_array, inline, join_halves, kernel, split_halves, widen
 
 Part = Literal["all", "weights", "moments"]
+"""What a pass writes. See Note [Two passes]."""
 
 _SMALLEST_NORMAL = np.float32(np.finfo(np.float32).tiny)
 
 
-@dataclass(frozen=True)
-class Hyperparameters:
-    learning_rate: float
-    beta1: float
-    beta2: float
-    epsilon: float
-    weight_decay: float
-    max_gradient_norm: float
-    """Zero turns clipping off."""
-
-    def coefficients(self, gradient_norm: float, step: int, decays: bool) -> np.ndarray:
-        """What the kernels multiply by, for a tensor's `step`th update."""
-        clip = min(1.0, self.max_gradient_norm / (gradient_norm + 1e-6)) if self.max_gradient_norm else 1.0
-        shrink = 1 - self.learning_rate * self.weight_decay if decays else 1.0
-        step_size = self.learning_rate / (1 - self.beta1**step)
-        correction = 1 / math.sqrt(1 - self.beta2**step)
-        values = clip, shrink, 1 - self.beta1, self.beta2, 1 - self.beta2, step_size, correction, self.epsilon
-        return np.array(values, dtype=np.float32)
-
-
 @inline
 def unpack(c: np.ndarray) -> Any:
+    """The values of `AdamW.coefficients`."""
     # Read once: inside the loop, the compiler would have to assume that any store could change them.
     return c[0], c[1], c[2], c[3], c[4], c[5], c[6], c[7]
 

@@ -1,83 +1,113 @@
-"""Updating one chunk of the store, wherever its gradient and state are, and in whichever format.
+"""The pieces that an update is cut into, and the order in which they are done.
 
 Note [Workers and the GIL]
 Every torch call gives up the GIL and takes it again. Slicing tensors for each chunk on every core makes tens of
 thousands of such hand-overs a second, which hold up the thread that launches kernels. So the arrays of a chunk that
 lies in RAM are made once and kept.
+
+Note [Two passes]
+Memory bandwidth limits the update, and forward needs only the weights. The first pass writes just those, moving 18
+bytes a parameter instead of 26. The second computes the same moments again and writes them, behind backward. It reads
+the gradient after the unit's upload has gone ahead, so the unit's next drain has to wait for it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from horizon.optim import adamw, compact
-from horizon.optim.ring import GradientRing
-from horizon.store import Entry, Store
+from horizon.optim.adamw import Part
+from horizon.optim.gradients import GradientReader
+from horizon.optim.rules import Operands, Rule
+from horizon.store import Entry, Layout, Store
+from horizon.store.layout import SPAN_ELEMENTS
 from horizon.store.master import as_array
 
-_Operands = tuple[Any, Any, dict[str, Any]]
-"""A chunk's weights, gradients and state, as tensors or as arrays."""
+CHUNK_ELEMENTS = SPAN_ELEMENTS
+"""Small enough for every worker to share in one block, and large enough that the time in Python is negligible."""
 
 
-class Chunk(NamedTuple):
-    entry: Entry
-    span: slice
-    coefficients: np.ndarray
-    held: Tensor | None
-    """Its unit's gradient, if that is on the device. It is freed with the unit's last chunk."""
-    part: adamw.Part = "all"
+class Chunk:
+    """Consecutive elements of one tensor in the store, which one worker updates with one call of a kernel."""
 
-    def only(self, part: adamw.Part) -> "Chunk":
-        return Chunk(self.entry, self.span, self.coefficients, self.held, part)
+    def __init__(self, store: Store, gradients: GradientReader, entry: Entry, start: int, rule: Rule) -> None:
+        self._store, self._gradients = store, gradients
+        self.entry, self.span, self.rule = entry, slice(start, start + CHUNK_ELEMENTS), rule
+        self.on_disk = store.on_disk(entry.spec.name, start)
+        self._stays_in_ram = gradients.fixed_address and not self.on_disk
+        self.allows_two_passes = self._stays_in_ram and store.layout.is_exact_bf16(entry)
+        self._kept: AbstractContextManager[Operands] | None = None
 
-
-class ChunkUpdater:
-    def __init__(self, store: Store, seed: int, ring: GradientRing | None) -> None:
-        self._store, self._seed, self._ring = store, seed, ring
-        self._arrays: dict[tuple[Entry, int], _Operands] = {}
-
-    def on_disk(self, chunk: Chunk) -> bool:
-        return self._store.on_disk(chunk.entry.spec.name, chunk.span.start)
-
-    def can_take_two_passes(self, chunk: Chunk) -> bool:
-        return self._store.layout.is_exact_bf16(chunk.entry) and self._stays_in_memory(chunk)
+    def operands(self, held: Tensor | None) -> AbstractContextManager[Operands]:
+        """State on the disk is read on entering and written on leaving. See Note [Workers and the GIL]."""
+        return self._kept or self._fetch(held)
 
     @contextmanager
-    def updated(self, chunk: Chunk) -> Iterator[None]:
-        """The weights are current on entering. They need not wait for the state, which reaches the disk on leaving."""
-        spec, state_format = chunk.entry.spec, self._store.layout.state_format
-        with self._operands(chunk) as operands:
-            if state_format.eight_bit_moments or (spec.dtype == torch.bfloat16 and not state_format.master_weights):
-                noise = compact.noise_at(self._seed, spec.name, self._store.steps[spec.name], chunk.span.start)
-                compact.update(*operands, chunk.coefficients, noise)
-            else:
-                adamw.update(*operands, chunk.coefficients, chunk.part)
-            yield
-
-    def _stays_in_memory(self, chunk: Chunk) -> bool:
-        """Whether its state and its gradient are always at the same place in RAM."""
-        return chunk.held is None and not self.on_disk(chunk)
-
-    @contextmanager
-    def _operands(self, chunk: Chunk) -> Iterator[_Operands]:
-        """See Note [Workers and the GIL]."""
-        name, span, key = chunk.entry.spec.name, chunk.span, (chunk.entry, chunk.span.start)
-        if chunk.held is None and key in self._arrays:
-            yield self._arrays[key]
-            return
-        with self._store.state(name, span, write=True) as state, self._gradients(chunk) as gradients:
+    def _fetch(self, held: Tensor | None) -> Iterator[Operands]:
+        store, name = self._store, self.entry.spec.name
+        with (
+            store.state(name, self.span, write=True) as state,
+            self._gradients.read(store, self.entry, self.span, held) as gradients,
+        ):
             arrays = {kind: as_array(values) for kind, values in state.items()}
-            operands = as_array(self._store.weight(name))[span], as_array(gradients), arrays
-            if self._stays_in_memory(chunk):
-                self._arrays[key] = operands
+            operands = as_array(store.weight(name))[self.span], as_array(gradients), arrays
+            if self._stays_in_ram:
+                self._kept = nullcontext(operands)
             yield operands
 
-    def _gradients(self, chunk: Chunk) -> AbstractContextManager[Tensor]:
-        if chunk.held is None:
-            return nullcontext(self._store.gradient(chunk.entry.spec.name).view(-1)[chunk.span])
-        assert self._ring is not None
-        return self._ring.fetch(chunk.entry.view(chunk.held).view(-1)[chunk.span])
+
+def all_chunks(layout: Layout) -> list[tuple[Entry, int]]:
+    """The tensor and first element of each chunk."""
+    return [(entry, start) for entry in layout.trainable for start in range(0, entry.spec.numel, CHUNK_ELEMENTS)]
+
+
+class Job(NamedTuple):
+    """One pass over one chunk, in one step."""
+
+    chunk: Chunk
+    coefficients: np.ndarray
+    held: Tensor | None
+    """The unit's gradient, if that is on the device. It is freed with the unit's last job."""
+    part: Part = "all"
+
+
+Passes = Callable[[Job], tuple[Job, Job | None]]
+"""Divides a job into what the next forward waits for, and what can run behind the next backward."""
+
+
+def one_pass(job: Job) -> tuple[Job, Job | None]:
+    return job, None
+
+
+def weights_first(job: Job) -> tuple[Job, Job | None]:
+    """See Note [Two passes]."""
+    chunk, coefficients, held, _ = job
+    if chunk.allows_two_passes:
+        return Job(chunk, coefficients, held, "weights"), Job(chunk, coefficients, held, "moments")
+    return job, None
+
+
+def in_order(jobs: list[Job], passes: Passes, ahead: list[int]) -> list[Job]:
+    """First what forward needs, then what backward does.
+
+    `ahead` has the indices of the units that the device updates for forward, in the order that they are needed again.
+    """
+    forward, moments = [], []
+    later: dict[int, list[Job]] = {index: [] for index in ahead}
+    for job in jobs:
+        if job.chunk.entry.unit_index in later:
+            later[job.chunk.entry.unit_index].append(job)
+            continue
+        first, second = passes(job)
+        forward.append(first)
+        if second:
+            moments.append(second)
+    # The first is the embedding, which a tied head reads before backward begins.
+    embedding, *blocks = later.values() or [[]]
+    # All through backward, drains wait for second passes and uploads for the units that were updated ahead.
+    # So the two lists are interleaved evenly, each in backward's order.
+    lists = moments[::-1], [job for block in blocks for job in block]
+    placed = [(index / len(each), job) for each in lists for index, job in enumerate(each)]
+    return [*forward, *embedding, *(job for _, job in sorted(placed, key=lambda pair: pair[0]))]

@@ -3,8 +3,8 @@
 Note [Updating ahead]
 Forward waits for AdamW, and AdamW for the global norm. But backward leaves the link idle and frees the device's memory
 as it goes, so it also uploads the optimizer state of the units that forward needs first. Once the norm is known, the
-device works out their new bf16 weights, drops the state, and starts the next forward with them. The cores update the
-other units first, and these afterwards, to the same bits. Nothing is written back: only the cores change the store.
+device computes their new bf16 weights, drops the state, and starts the next forward with them. The CPU optimizer
+updates the other units first, and these afterwards, to the same bits. The device writes nothing back to the store.
 """
 
 from collections.abc import Mapping
@@ -22,27 +22,29 @@ def new_weights(unit: Unit, copy: UnitCopy, coefficients: Mapping[Entry, np.ndar
     weights, gradients = (
         buffer[: unit.gradient_bytes].view(torch.bfloat16) for buffer in (copy.weights, copy.gradients)
     )
-    runs = _runs(unit, coefficients, weights.itemsize)
+    ranges = _merged_ranges(unit, coefficients, weights.itemsize)
     while copy.state:
         span, state = copy.state.pop()
-        for run, shared in runs:
-            start, stop = max(run.start, span.start), min(run.stop, span.stop)
+        for merged, shared in ranges:
+            start, stop = max(merged.start, span.start), min(merged.stop, span.stop)
             if start < stop:
                 own = {kind: values[start - span.start : stop - span.start] for kind, values in state.items()}
                 _update_weights(weights[start:stop], gradients[start:stop], own, shared)
     return copy.weights
 
 
-def _runs(unit: Unit, coefficients: Mapping[Entry, np.ndarray], element_bytes: int) -> list[tuple[slice, np.ndarray]]:
-    """Neighbours with the same coefficients share a kernel, because the device idles while these are launched."""
-    runs: list[tuple[slice, np.ndarray]] = []
+def _merged_ranges(
+    unit: Unit, coefficients: Mapping[Entry, np.ndarray], element_bytes: int
+) -> list[tuple[slice, np.ndarray]]:
+    """Join adjacent tensors that have the same coefficients. The device idles during launches, so fewer are better."""
+    ranges: list[tuple[slice, np.ndarray]] = []
     for entry in (entry for entry in unit.trainable if entry in coefficients):
         start = entry.offset_bytes // element_bytes
         stop = start + entry.spec.numel
-        if runs and runs[-1][0].stop == start and runs[-1][1] is coefficients[entry]:
-            start = runs.pop()[0].start
-        runs.append((slice(start, stop), coefficients[entry]))
-    return runs
+        if ranges and ranges[-1][0].stop == start and ranges[-1][1] is coefficients[entry]:
+            start = ranges.pop()[0].start
+        ranges.append((slice(start, stop), coefficients[entry]))
+    return ranges
 
 
 def _update_weights(weights: Tensor, gradients: Tensor, state: dict[str, Tensor], coefficients: np.ndarray) -> None:

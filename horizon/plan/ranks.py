@@ -18,7 +18,7 @@ Delivery = Literal["replicated", "sharded"]
 Reduction = Literal["gpu", "host"]
 
 HOST_SLOTS = 3
-"""Chunks in the host's ring: one that drains, one that is summed, and one that a slower rank may still read."""
+"""Buckets in the host's ring: one that drains, one that is summed, and one that a slower rank may still read."""
 
 _FABRIC_BYTES_PER_SECOND = {"nvlink": 300e9, "pcie": 12e9, "gloo": 1e9}
 """What one rank sends during a collective."""
@@ -27,11 +27,12 @@ _HOST_BYTES_PER_CORE_SECOND = 5e9
 _MOST_HOST_BYTES_PER_SECOND = 400e9
 """Two sockets of eight DDR5 channels, at two thirds of their peak."""
 _UPDATE_BYTES = 26
-_CHUNK_SECONDS = 2e-4
-"""The threads' time to hand one chunk along."""
+"""What the CPU optimizer reads and writes for each parameter."""
+_BUCKET_SECONDS = 2e-4
+"""The threads' time to hand one bucket along."""
 _AGREEMENT_SECONDS = 1e-4
-"""For each rank in a ring."""
-_CHUNK_SIZES = [1 << bits for bits in range(16, 26)]
+"""What each rank adds to the time of an agreement. See Note [Agreeing first]."""
+_BUCKET_SIZES = [1 << bits for bits in range(16, 26)]
 _RING_SHARE = 0.02
 """The most that the host's ring may add to the store."""
 _NCCL_BYTES = GIB
@@ -39,6 +40,8 @@ _NCCL_BYTES = GIB
 
 @dataclass(frozen=True)
 class Topology:
+    """How many ranks there are, and what links the GPUs of a host."""
+
     local_size: int
     hosts: int = 1
     fabric: Literal["nvlink", "pcie", "gloo"] = "nvlink"
@@ -46,10 +49,12 @@ class Topology:
 
 @dataclass(frozen=True)
 class Routes:
+    """How weights reach the ranks, and how their gradients are summed."""
+
     delivery: Delivery
     reduction: Reduction
     chunk_elements: int
-    """Of fp32 gradient. A chunk of weights has as many bytes."""
+    """The fp32 elements in a bucket of gradients. A bucket of weights has as many bytes."""
 
 
 def rank_hardware(hardware: Hardware, layout: Layout, topology: Topology) -> Hardware:
@@ -60,7 +65,7 @@ def rank_hardware(hardware: Hardware, layout: Layout, topology: Topology) -> Har
     if device_bytes is not None and hardware.on_gpu:
         # A unit's fp32 sum stays while it is reduced, where one rank keeps only its rounding.
         largest_bytes = max(unit.gradient_bytes for unit in layout.units)
-        routes_bytes = largest_bytes + min(2 * largest_bytes, 4 * _CHUNK_SIZES[-1])
+        routes_bytes = largest_bytes + min(2 * largest_bytes, 4 * _BUCKET_SIZES[-1])
         routes_bytes += _NCCL_BYTES * (topology.fabric != "gloo")
         device_bytes -= routes_bytes
     return dataclasses.replace(
@@ -75,7 +80,10 @@ def rank_hardware(hardware: Hardware, layout: Layout, topology: Topology) -> Har
 
 
 class RanksModel:
-    """`workload` is one rank's. The planner's hardware has one GPU's rates and the whole host's cores."""
+    """The step-time model for several ranks.
+
+    `workload` is one rank's. The planner's hardware has one GPU's rates and the whole host's cores.
+    """
 
     def __init__(self, planner: Planner, plan: Plan, workload: Workload, topology: Topology) -> None:
         self._layout, self._hardware, self._topology, self._plan = planner.layout, planner.hardware, topology, plan
@@ -93,8 +101,8 @@ class RanksModel:
         ring_elements = _RING_SHARE * self._layout.host_bytes / (4 * HOST_SLOTS * self._topology.local_size)
         candidates = [
             Routes(delivery, reduction, size)
-            for delivery, reduction, size in itertools.product(deliveries, reductions, _CHUNK_SIZES)
-            if size == _CHUNK_SIZES[0] or (size < 2 * largest and (reduction == "gpu" or size <= ring_elements))
+            for delivery, reduction, size in itertools.product(deliveries, reductions, _BUCKET_SIZES)
+            if size == _BUCKET_SIZES[0] or (size < 2 * largest and (reduction == "gpu" or size <= ring_elements))
         ]
         return min(candidates, key=lambda routes: self.step(routes).total)
 
@@ -114,7 +122,7 @@ class RanksModel:
         embedding = layout.units[1]
         embedding_elements = sum(entry.spec.numel for entry in embedding.trainable)
         transfer_wait += self._seconds(routes, embedding.weight_bytes, 0) + self._seconds(routes, 0, embedding_elements)
-        # The last chunk of each goes through its stages with nothing beside it.
+        # Nothing overlaps the last bucket of the delivery, or of the reduction.
         transfer_wait += self._seconds(routes, 4 * routes.chunk_elements, routes.chunk_elements)
         transfer_wait += 4 * len(layout.units) * len(waves) * ranks * _AGREEMENT_SECONDS
         host_bytes = _UPDATE_BYTES * elements + self._lanes_bytes(routes, weights, 0)["host"]
@@ -141,5 +149,5 @@ class RanksModel:
         rates = {"up": link, "down": link, "host": self._host_rate, "network": _NETWORK_BYTES_PER_SECOND}
         rates["fabric"] = _FABRIC_BYTES_PER_SECOND[self._topology.fabric]
         lanes = [size / rates[lane] for lane, size in self._lanes_bytes(routes, weight_bytes, elements).items()]
-        chunks = (weight_bytes / 4 * (routes.delivery == "sharded") + elements) / routes.chunk_elements
-        return max(*lanes, chunks * _CHUNK_SECONDS)
+        buckets = (weight_bytes / 4 * (routes.delivery == "sharded") + elements) / routes.chunk_elements
+        return max(*lanes, buckets * _BUCKET_SECONDS)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from horizon.store.layout import SPAN_ELEMENTS, Layout
-from horizon.store.scratch import PAGE_BYTES, Buffers, ScratchFile, page_start, whole_pages
+from horizon.store.scratch import PAGE_BYTES, BufferPool, ScratchFile, page_start, whole_pages
 from horizon.store.store import Store
 
 DISK_THREADS = 8
@@ -55,7 +55,7 @@ class DiskStore(Store):
             for key, kind in layout.kinds_of(entry).items():
                 placement.file_offsets[key] = file_bytes
                 file_bytes += whole_pages(kind.size_bytes(padded - in_memory))
-        self._file, self._buffers = ScratchFile(folder, file_bytes), Buffers(buffer_bytes(layout))
+        self._file, self._buffers = ScratchFile(folder, file_bytes), BufferPool(buffer_bytes(layout))
         super().__init__(layout, state_elements=arena_elements, **options)
 
     def on_disk(self, name: str, element: int) -> bool:

@@ -83,7 +83,7 @@ class TensorGroup:
 
 
 @dataclass(frozen=True)
-class Export:
+class ExportRecord:
     """A record of what an export wrote, so that a checkpoint need neither hash nor write it again."""
 
     checksums: dict[str, str]

@@ -54,7 +54,7 @@ EXACT = StateFormat()
 
 
 @dataclass(frozen=True)
-class Kind:
+class StateKind:
     """The element type of one kind of optimizer state, such as `exp_avg`, and how many parameters share a value."""
 
     dtype: torch.dtype
@@ -161,15 +161,15 @@ class Layout:
         return Layout({unit.name: [entry.spec for entry in unit.entries] for unit in self.units}, state_format)
 
     @property
-    def state_kinds(self) -> dict[str, Kind]:
+    def state_kinds(self) -> dict[str, StateKind]:
         """The kinds of optimizer state, each of which has one arena."""
-        kinds = {"remainder": Kind(torch.int16)} if self.split_master else {}
+        kinds = {"remainder": StateKind(torch.int16)} if self.split_master else {}
         if not self.state_format.eight_bit_moments:
-            return kinds | {"exp_avg": Kind(torch.float32), "exp_avg_sq": Kind(torch.float32)}
-        bases = dict.fromkeys(("exp_avg_base", "exp_avg_sq_base"), Kind(torch.int16, ALIGNMENT))
-        return kinds | {"exp_avg": Kind(torch.int8), "exp_avg_sq": Kind(torch.uint8)} | bases
+            return kinds | {"exp_avg": StateKind(torch.float32), "exp_avg_sq": StateKind(torch.float32)}
+        bases = dict.fromkeys(("exp_avg_base", "exp_avg_sq_base"), StateKind(torch.int16, ALIGNMENT))
+        return kinds | {"exp_avg": StateKind(torch.int8), "exp_avg_sq": StateKind(torch.uint8)} | bases
 
-    def kinds_of(self, entry: Entry) -> dict[str, Kind]:
+    def kinds_of(self, entry: Entry) -> dict[str, StateKind]:
         kinds = self.state_kinds if entry.spec.trainable else {}
         return {name: kind for name, kind in kinds.items() if name != "remainder" or self.is_split(entry)}
 

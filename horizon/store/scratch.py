@@ -123,7 +123,7 @@ class ScratchFile:
             ) from error
 
 
-class Buffers:
+class BufferPool:
     """A pool of page-aligned buffers. It grows to as many as are borrowed at one time."""
 
     def __init__(self, size_bytes: int, *, pinned: bool = False) -> None:

@@ -8,7 +8,7 @@ import torch
 
 from horizon.store import master
 from horizon.store.arena import Arena
-from horizon.store.layout import SPAN_ELEMENTS, Kind, Layout, Unit
+from horizon.store.layout import SPAN_ELEMENTS, Layout, StateKind, Unit
 
 
 @dataclass
@@ -89,12 +89,12 @@ class Store:
     def close(self) -> None:
         """Close any files. The arenas are freed with their last view."""
 
-    def _select(self, name: str, span: slice, kinds: Collection[str] | None) -> tuple[int, int, dict[str, Kind]]:
+    def _select(self, name: str, span: slice, kinds: Collection[str] | None) -> tuple[int, int, dict[str, StateKind]]:
         entry = self.layout.entries[name]
         wanted = {key: kind for key, kind in self.layout.kinds_of(entry).items() if kinds is None or key in kinds}
         return *span.indices(entry.spec.numel)[:2], wanted
 
-    def _in_arenas(self, start: int, stop: int, wanted: dict[str, Kind]) -> dict[str, torch.Tensor]:
+    def _in_arenas(self, start: int, stop: int, wanted: dict[str, StateKind]) -> dict[str, torch.Tensor]:
         return {
             key: self.state_arenas[key].bytes.view(kind.dtype)[kind.values(start) : kind.values(stop)]
             for key, kind in wanted.items()

@@ -12,10 +12,12 @@ from horizon.stream.slots import Slots
 from horizon.stream.transfers import Transfer, Transfers
 
 PIECE_ELEMENTS = 32 << 20
-"""A piece holds up the next unit's weights for a few milliseconds at most, and fits where an activation was."""
+"""Small enough to delay the next unit's weights by only milliseconds, and to fit where an activation was freed."""
 
 
-class Ahead:
+class StatePrefetch:
+    """The uploads of optimizer state in one step, for the units whose new weights the device will compute."""
+
     def __init__(self, units: Sequence[Unit], store: Store, transfers: Transfers, update: PendingUpdate) -> None:
         self._store, self._transfers, self._update = store, transfers, update
         self.units = [*units[:1], *reversed(units[1:])]

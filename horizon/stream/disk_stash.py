@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from horizon.store.scratch import Buffers, ScratchFile, whole_pages
+from horizon.store.scratch import BufferPool, ScratchFile, whole_pages
 
 _PIECE_BYTES = 8 << 20
 _THREADS = 8
@@ -19,11 +19,11 @@ _THREADS = 8
 
 
 class DiskStash:
-    """As `Stash`, in a file that grows to what one wave needs."""
+    """A `Stash` in a file, which grows to what one wave needs."""
 
     def __init__(self, device: torch.device, folder: str) -> None:
         self._file = ScratchFile(folder)
-        self._buffers = Buffers(_PIECE_BYTES, pinned=device.type == "cuda")
+        self._buffers = BufferPool(_PIECE_BYTES, pinned=device.type == "cuda")
         self._buffers.reserve(_THREADS * (device.type == "cuda"))
         self._threads = ThreadPoolExecutor(_THREADS, "horizon-stash")
         self._used_bytes = 0
@@ -57,14 +57,14 @@ class DiskStash:
         """The copies block, and run on the caller's CUDA stream, which has waited for whatever they must follow."""
         stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
 
-        def run(start: int) -> None:
+        def move_piece(start: int) -> None:
             if stream:
                 torch.cuda.set_stream(stream)
             piece = tensor[start : start + _PIECE_BYTES]
             with self._buffers.borrow(whole_pages(len(piece))) as pages:
                 move(offset_bytes + start, piece, pages)
 
-        jobs = [self._threads.submit(run, start) for start in range(0, len(tensor), _PIECE_BYTES)]
+        jobs = [self._threads.submit(move_piece, start) for start in range(0, len(tensor), _PIECE_BYTES)]
         wait(jobs)  # even after a failure, since the caller may then free the tensor
         for job in jobs:
             job.result()
@@ -72,7 +72,7 @@ class DiskStash:
 
 @dataclass(frozen=True)
 class DiskRange:
-    """Stands in a transfer for a range of host memory."""
+    """A range of a `DiskStash`, which a transfer takes in place of a host tensor."""
 
     stash: DiskStash
     offset_bytes: int

@@ -15,17 +15,17 @@ from torch import Tensor
 from horizon.batch import Batch
 from horizon.schedule import MAX_WAVE_BATCHES, Policy, Schedule, Wave
 from horizon.store import Store, Unit, UnitCopy
-from horizon.stream.ahead import Ahead
+from horizon.stream.ahead import StatePrefetch
 from horizon.stream.disk_stash import DiskStash
 from horizon.stream.graphs import Graph
 from horizon.stream.pending import PendingUpdate
-from horizon.stream.route import Route
 from horizon.stream.slots import Slots
 from horizon.stream.stash import Stash, StashedInput
 from horizon.stream.streams import Streams
 from horizon.stream.tasks import BackwardRequest, ForwardRequest, HeadRequest, Task
 from horizon.stream.timeline import Span
 from horizon.stream.transfers import Transfers
+from horizon.stream.transport import Transport
 
 if TYPE_CHECKING:
     from horizon.model.template import Template
@@ -72,9 +72,15 @@ class Engine:
         store: Store,
         streams: Streams,
         update: PendingUpdate,
-        route: Route,
+        transport: Transport,
     ) -> None:
-        self.template, self.store, self.streams, self.update, self.route = template, store, streams, update, route
+        self.template, self.store, self.streams, self.update, self.transport = (
+            template,
+            store,
+            streams,
+            update,
+            transport,
+        )
         self.stash: Stash | DiskStash = Stash(streams.device)
         self.threads = ThreadPoolExecutor(MAX_WAVE_BATCHES, "horizon-batch")
 
@@ -93,7 +99,7 @@ class Engine:
         """
         self.template.set_training(train)
         self.template.prepare(schedule)
-        with torch.set_grad_enabled(train), torch.autograd.set_multithreading_enabled(False), self.route.attempt():
+        with torch.set_grad_enabled(train), torch.autograd.set_multithreading_enabled(False), self.transport.attempt():
             return _Step(self, schedule, objective, train, seed).run(meanwhile)
 
     def close(self) -> None:
@@ -110,14 +116,16 @@ def batch_seed(seed: Sequence[int], batch_index: int) -> int:
 class _Step:
     def __init__(self, engine: Engine, schedule: Schedule, objective: Objective, train: bool, seed: Sequence[int]):
         self.engine, self.schedule, self.objective, self.train, self.seed = engine, schedule, objective, train, seed
-        self.template, self.streams, self.route = engine.template, engine.streams, engine.route
+        self.template, self.streams, self.transport = engine.template, engine.streams, engine.transport
         self.transfers = Transfers(self.streams)
         self.slots = Slots(
-            self.template, engine.store, self.transfers, engine.update, schedule.cached_units, self.route
+            self.template, engine.store, self.transfers, engine.update, schedule.cached_units, self.transport
         )
-        self.gradients = self.route.gradients(self.template, engine.store, self.streams, self.transfers)
+        self.gradients = self.transport.gradients(
+            self.template, engine.store, self.streams, self.transfers, engine.update
+        )
         ahead = [self.template.units[name] for name in schedule.ahead_units]
-        self.ahead = Ahead(ahead, engine.store, self.transfers, engine.update)
+        self.ahead = StatePrefetch(ahead, engine.store, self.transfers, engine.update)
         self.losses: list[Tensor] = []
         self.log_probabilities: dict[Task, Tensor] = {}
         self.tasks: list[Task] = []
@@ -175,7 +183,7 @@ class _Step:
         # Micro-batches can part ways, when only some have images. Serving the earliest site first lets them meet again.
         while True:
             waiting = [(sites.index(site), task) for task in tasks if (site := task.next_site)]
-            if (index := self.route.earliest([position for position, _ in waiting], len(sites))) is None:
+            if (index := self.transport.earliest([position for position, _ in waiting], len(sites))) is None:
                 break
             visit = _Visit(sites[index], self.template.units[sites[index].unit_name])
             self._stage([*sites[index:], *(reversed(sites[1:-1]) if self.train else ())])
@@ -186,7 +194,7 @@ class _Step:
                     task.resume(self._score(task) if visit.site.kind == "head" else self._call(task, visit, policy))
             self.transfers.retire_drains()
             visits.append(visit)
-        retraced = self.route.on_any_rank([bool(visit.calls) or visit.site.kind == "head" for visit in visits])
+        retraced = self.transport.on_any_rank([bool(visit.calls) or visit.site.kind == "head" for visit in visits])
         return list(itertools.compress(visits, retraced))
 
     def _stage(self, sites: Sequence["Site"]) -> None:

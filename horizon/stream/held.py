@@ -1,56 +1,71 @@
-"""Gradients that stay on the device until their update, for a store that has no room for them."""
+"""Gradients that stay on the device until their update, for a store that has no room for them.
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+They are rounded just as on their way to the store, so the results are the same to the bit.
+"""
+
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
 
 from horizon.store import Store, Unit
 from horizon.stream.gradients import Gradients
-from horizon.stream.route import Route
+from horizon.stream.pending import PendingUpdate, UpdateInBackward
 from horizon.stream.streams import Mark, Streams
 from horizon.stream.transfers import Transfer, Transfers
+from horizon.stream.transport import Transport
 
 if TYPE_CHECKING:
     from horizon.model.template import Template
 
-OnFinal = Callable[[Unit, Tensor, set[str], float], None]
-"""Takes a unit, its gradient on the device, the tensors that have one in it, and their norm."""
+
+class HeldTransport(Transport):
+    """A transport that leaves the whole gradient on the device, in the step's result."""
+
+    def gradients(
+        self, template: "Template", store: Store, streams: Streams, transfers: Transfers, update: PendingUpdate
+    ) -> Gradients:
+        return _HeldGradients(template, store, streams, transfers)
 
 
-class HeldRoute(Route):
-    """Without `on_final`, the whole gradient is in the step's result."""
+class InBackwardTransport(Transport):
+    """A transport that hands each unit's final gradient to the optimizer, which must be an `UpdateInBackward`."""
 
-    def __init__(self, on_final: OnFinal | None) -> None:
-        self._on_final = on_final
-
-    def gradients(self, template: "Template", store: Store, streams: Streams, transfers: Transfers) -> Gradients:
-        return _HeldGradients(template, store, streams, transfers, self._on_final)
+    def gradients(
+        self, template: "Template", store: Store, streams: Streams, transfers: Transfers, update: PendingUpdate
+    ) -> Gradients:
+        return _AppliedGradients(template, store, streams, transfers, cast(UpdateInBackward, update))
 
 
 class _HeldGradients(Gradients):
-    """They are rounded just as on their way to the store, so the results are the same to the bit."""
-
-    def __init__(
-        self, template: "Template", store: Store, streams: Streams, transfers: Transfers, on_final: OnFinal | None
-    ) -> None:
-        super().__init__(template, store, streams, transfers)
-        self._on_final = on_final
+    """Gradients that are rounded into `held` instead of being drained."""
 
     def _buffer_for(self, unit: Unit) -> Tensor:
         return self.held.pop(unit) if unit in self.held else self._transfers.allocate(unit.gradient_bytes)
 
     def _send(self, unit: Unit, buffer: Tensor, norms: list[Tensor], reader: Mark | None) -> None:
-        if (on_final := self._on_final) is None or unit not in self.final:
-            self.held[unit] = buffer
-            return
+        self.held[unit] = buffer
+
+
+class _AppliedGradients(_HeldGradients):
+    """Gradients that are held between waves, and go to the optimizer once they are final."""
+
+    def __init__(
+        self, template: "Template", store: Store, streams: Streams, transfers: Transfers, optimizer: UpdateInBackward
+    ) -> None:
+        super().__init__(template, store, streams, transfers)
+        self._optimizer = optimizer
+
+    def _send(self, unit: Unit, buffer: Tensor, norms: list[Tensor], reader: Mark | None) -> None:
+        if unit not in self.final:
+            return super()._send(unit, buffer, norms, reader)
         names, buffers = {entry.spec.name for entry in unit.trainable} & self.touched, [buffer]
 
         def hand_over() -> None:
             # Reading the norm also waits for the device to finish the gradient.
-            on_final(unit, buffers.pop(), names, float(torch.linalg.vector_norm(torch.stack(norms).cpu().double())))
+            norm = float(torch.linalg.vector_norm(torch.stack(norms).cpu().double()))
+            self._optimizer.step_unit(unit, buffers.pop(), names, norm)
 
-        # As a drain, it holds backward up once the updates fall behind, which bounds the gradients on the device.
+        # Counted as a drain, so backward waits if the updates fall behind. That bounds the gradients on the device.
         done = self._streams.drain.submit(unit.name, hand_over, self._streams.compute.mark())
         self._transfers.hold(Transfer(buffer, done))

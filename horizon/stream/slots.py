@@ -7,15 +7,15 @@ from torch import Tensor
 
 from horizon.store import Store, Unit
 from horizon.stream.pending import PendingUpdate
-from horizon.stream.route import Route
 from horizon.stream.transfers import Transfer, Transfers
+from horizon.stream.transport import Transport
 
 if TYPE_CHECKING:
     from horizon.model.template import Template
 
 
 class Slots:
-    """One step's slots. A slot is a unit's upload, from its start until the unit is no longer among the next needed."""
+    """The units that have weights on the device in one step: from an upload's start until they are not needed next."""
 
     def __init__(
         self,
@@ -24,32 +24,32 @@ class Slots:
         transfers: Transfers,
         update: PendingUpdate,
         cached_units: frozenset[str],
-        route: Route,
+        transport: Transport,
     ) -> None:
         self._template, self._store, self._transfers, self._update = template, store, transfers, update
-        self._route = route
-        self._lasting = cached_units | {template.resident.name}
+        self._transport = transport
+        self._cached = cached_units | {template.resident.name}
         self._slots: dict[Unit, Transfer] = {}
         self._bound: set[Unit] = set()
-        self._handed_over: set[Unit] = set()
-        """Those that the update left here. They serve one visit, so weights can never drift from the store's."""
+        self._updated_ahead: set[Unit] = set()
+        """Units whose weights the device computed ahead. These serve one visit, so they cannot drift from the store."""
 
     def stage(self, units: Sequence[Unit]) -> None:
         """Make room, then start uploading those of `units` that are not here, in order."""
         for unit in [unit for unit in self._slots if unit not in units]:
-            if unit.name not in self._lasting or unit in self._handed_over:
+            if unit.name not in self._cached or unit in self._updated_ahead:
                 self._release(unit)
         for unit in units:
             if unit not in self._slots and (weights := self._update.take_weights(unit)) is not None:
                 self._slots[unit] = self._transfers.adopt(weights)
-                self._handed_over.add(unit)
+                self._updated_ahead.add(unit)
             self._upload(unit)
 
     def keep(self, unit: Unit) -> None:
         """Have the store's weights here until `take`."""
-        if unit in self._handed_over:
+        if unit in self._updated_ahead:
             self._release(unit)
-        self._lasting |= {unit.name}
+        self._cached |= {unit.name}
         self._upload(unit)
 
     def take(self, unit: Unit) -> Tensor:
@@ -73,13 +73,13 @@ class Slots:
 
     def _upload(self, unit: Unit) -> None:
         if unit not in self._slots:
-            self._slots[unit] = self._route.deliver(
+            self._slots[unit] = self._transport.deliver(
                 self._transfers, unit.name, self._store.unit_weights(unit), self._update.update_of(unit)
             )
 
     def _release(self, unit: Unit) -> None:
         self._unbind(unit)
-        self._handed_over.discard(unit)
+        self._updated_ahead.discard(unit)
         self._transfers.release(self._slots.pop(unit))
 
     def _unbind(self, unit: Unit) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from horizon.store.arena import Arena
-from horizon.stream.disk_stash import DiskStash
+from horizon.stream.disk_stash import DiskRange, DiskStash
 from horizon.stream.transfers import Transfer, Transfers
 
 _ARENA_BYTES = 256 << 20
@@ -18,6 +18,7 @@ def storage_address(tensor: Tensor) -> int:
 
 
 def geometry(tensor: Tensor) -> tuple[Any, ...]:
+    """All that `view_over` needs to make the same view of a copy of the tensor's storage."""
     return tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
@@ -64,6 +65,7 @@ class StashedInput:
         self._label, self._tensor, self._transfers = label, tensor, transfers
         self._layout = geometry(tensor)
         self._buffer: Tensor | None = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+        self._host: Tensor | DiskRange | None = None
         self._upload: Transfer | None = None
 
     def buffer(self) -> Tensor:
@@ -76,6 +78,7 @@ class StashedInput:
         self._tensor.data, self._buffer = self._tensor.new_empty(0), None
 
     def prefetch(self) -> None:
+        assert self._host is not None, "the input has not left the device"
         self._upload = self._upload or self._transfers.upload(self._label, self._host)
 
     def bring_back(self) -> None:

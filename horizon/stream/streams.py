@@ -23,7 +23,7 @@ class NonBlocking:
 
 
 class Stream:
-    """Work done in order by one thread, on its own CUDA stream if there is a GPU.
+    """A queue of jobs that one thread does in order, on its own CUDA stream if there is a GPU.
 
     The thread lets a job wait on the host, for an update or a copy through pageable memory, without holding up the
     kernels. After a failure every later job fails with the same exception, so no error is lost and no wait hangs.
@@ -38,19 +38,20 @@ class Stream:
         self._last = finished()
 
     def submit(self, label: str, work: Callable[[], object], *after: Mark) -> Mark:
+        """Queue `work` behind the marks in `after`. The mark that is returned follows it."""
         if self._cuda and isinstance(work, NonBlocking) and all(mark.done() for mark in (self._last, *after)):
             # Waking the thread would cost more than the job, as the two then take turns at the GIL for every call.
             try:
-                mark = finished(self._run(label, work, after))
+                mark = finished(self._execute(label, work, after))
             finally:
                 torch.cuda.set_stream(self._compute)
         else:
-            mark = self._last = self._thread.submit(self._run, label, work, after)
+            mark = self._last = self._thread.submit(self._execute, label, work, after)
         if self._synchronous and (event := mark.result()):
             event.synchronize()
         return mark
 
-    def _run(self, label: str, work: Callable[[], object], after: tuple[Mark, ...]) -> Any:
+    def _execute(self, label: str, work: Callable[[], object], after: tuple[Mark, ...]) -> Any:
         if self._failure is not None:
             raise self._failure
         try:
@@ -129,30 +130,31 @@ def finished(event: Any = None) -> Mark:
 
 
 class Streams:
-    """With `synchronous`, each job ends before the next begins: slow, and free of races by construction."""
+    """All the streams of one engine, and their timeline.
+
+    With `synchronous`, each job ends before the next begins: slow, and free of races by construction.
+    """
 
     def __init__(self, device: torch.device, *, synchronous: bool = False) -> None:
         self.device, self._synchronous = device, synchronous
-        self._added: list[Stream] = []
         self.timeline = Timeline(device)
         self.compute = ComputeStream(device, self.timeline, synchronous)
         self.upload = Stream("upload", device, self.timeline, synchronous)
         """Brings the next unit's weights while this one runs."""
         self.drain = Stream("drain", device, self.timeline, synchronous)
         """Takes the last unit's gradient away. PCIe carries both directions at once, hence two streams."""
+        self._all: list[ComputeStream | Stream] = [self.compute, self.upload, self.drain]
 
     def add(self, name: str) -> Stream:
-        """One more, for a route between several ranks."""
-        self._added.append(Stream(name, self.device, self.timeline, self._synchronous))
-        return self._added[-1]
+        """Another stream, for the transport of several ranks."""
+        stream = Stream(name, self.device, self.timeline, self._synchronous)
+        self._all.append(stream)
+        return stream
 
     def settle(self) -> None:
-        for stream in self._all():
+        for stream in self._all:
             stream.settle()
 
     def close(self) -> None:
-        for stream in self._all():
+        for stream in self._all:
             stream.close()
-
-    def _all(self) -> list[ComputeStream | Stream]:
-        return [self.compute, self.upload, self.drain, *self._added]

@@ -10,6 +10,8 @@ import torch
 
 
 class Span(NamedTuple):
+    """A stretch of work on one lane: a stream, or the CPU optimizer."""
+
     lane: str
     label: str
     start_seconds: float
@@ -17,6 +19,8 @@ class Span(NamedTuple):
 
 
 class Timeline:
+    """The spans of the current step. On a GPU each is a pair of CUDA events until it is read."""
+
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
         self.traces_work = False
@@ -40,7 +44,10 @@ class Timeline:
         self._unread.append((lane, label, start, self._now()))
 
     def read(self) -> None:
-        """Follow the compute stream to its last span, reading all that have ended, so `collect` has little left."""
+        """Turn events into times while the GPU still works, so that it does not idle for as long in `collect`.
+
+        This waits for each span of the compute stream, and skips other streams' that have not ended.
+        """
         for _ in range(len(self._unread)):
             lane, label, start, end = self._unread.popleft()
             if self._on_gpu:

@@ -12,6 +12,7 @@ So does the unit's next drain, which would overwrite the gradient that the updat
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -19,6 +20,23 @@ from torch import Tensor
 
 from horizon.stream.disk_stash import DiskRange
 from horizon.stream.streams import Mark, NonBlocking, Streams, finished
+
+
+class Wait(Enum):
+    """The name of each wait between lanes: which lane waits, and for which."""
+
+    UPLOAD_AFTER_COMPUTE = auto()
+    UPLOAD_AFTER_UPDATE = auto()
+    COMPUTE_AFTER_UPLOAD = auto()
+    DRAIN_AFTER_COMPUTE = auto()
+    DRAIN_AFTER_UPDATE = auto()
+    COMPUTE_AFTER_DRAIN = auto()
+    UPDATE_AFTER_DRAIN = auto()
+
+
+def awaited(marks: dict[Wait, Mark | None]) -> list[Mark]:
+    """The marks to wait for. Every wait passes through here under its name, so that a test can switch one off."""
+    return [mark for mark in marks.values() if mark is not None]
 
 
 @dataclass(eq=False)
@@ -31,6 +49,8 @@ class Transfer:
 
 
 class Transfers:
+    """One step's uploads and drains. It keeps each device buffer until its copy is over."""
+
     def __init__(self, streams: Streams) -> None:
         self._streams = streams
         self._uploads: set[Transfer] = set()
@@ -43,17 +63,15 @@ class Transfers:
     def upload(self, label: str, host: Tensor | DiskRange, update: Mark | None = None) -> Transfer:
         """Start a copy to the device. See Note [Buffer reuse] and Note [Update before upload]."""
         buffer = self.allocate(host.nbytes)
-        after = [self._streams.compute.mark()]
-        if update is not None:
-            after.append(update)
+        after = awaited({Wait.UPLOAD_AFTER_COMPUTE: self._streams.compute.mark(), Wait.UPLOAD_AFTER_UPDATE: update})
         return self.expect(Transfer(buffer, self._streams.upload.submit(label, _copy(buffer, host), *after), update))
 
     def adopt(self, buffer: Tensor) -> Transfer:
-        """A buffer that the compute stream has filled, and so need not wait for."""
+        """Treat a buffer that the compute stream has filled as an upload that is over."""
         return Transfer(buffer, finished())
 
     def expect(self, transfer: Transfer) -> Transfer:
-        """Count a buffer that is being filled among the uploads."""
+        """Track a buffer that another stream is filling, so that `receive` waits for it."""
         self._uploads.add(transfer)
         return transfer
 
@@ -61,40 +79,38 @@ class Transfers:
         """An upload's buffer, safe to compute with."""
         if transfer in self._uploads:
             cause = "update" if transfer.update is not None and not transfer.update.done() else "upload"
-            self._streams.compute.wait(cause, transfer.done)
+            self._streams.compute.wait(cause, *awaited({Wait.COMPUTE_AFTER_UPLOAD: transfer.done}))
             self._uploads.remove(transfer)
         return transfer.buffer
 
     def release(self, transfer: Transfer) -> None:
-        """Let go of an upload's buffer, which a wrong guess may have left unread."""
+        """Free an upload's buffer. It may have been prefetched and never used, so its copy is waited for first."""
         self.receive(transfer)
         self._free(transfer)
 
     def drain(self, label: str, buffer: Tensor, host: Tensor | DiskRange, reader: Mark | None = None) -> None:
         """Start a copy of a buffer that the compute stream is filling to `host`, once `reader` is done with that."""
-        before = [self._streams.compute.mark()]
-        if reader is not None:
-            before.append(reader)
-        self.hold(Transfer(buffer, self._streams.drain.submit(label, _copy(host, buffer), *before)))
+        after = awaited({Wait.DRAIN_AFTER_COMPUTE: self._streams.compute.mark(), Wait.DRAIN_AFTER_UPDATE: reader})
+        self.hold(Transfer(buffer, self._streams.drain.submit(label, _copy(host, buffer), *after)))
 
     def hold(self, transfer: Transfer) -> None:
-        """Count a buffer that is being read among the drains."""
+        """Keep a buffer that another stream is reading, until `retire_drains` has waited for it."""
         self._drains.append(transfer)
 
-    def retire_drains(self) -> None:
+    def retire_drains(self, wait: Wait = Wait.COMPUTE_AFTER_DRAIN) -> None:
         """Free the drains begun before the previous call, so each has one unit's work to hide behind.
 
         This is also what makes it safe to upload drained bytes again, which is never done sooner than two calls later.
         """
         for transfer in self._older_drains:
-            self._streams.compute.wait("drain", transfer.done)
+            self._streams.compute.wait("drain", *awaited({wait: transfer.done}))
             self._free(transfer)
         self._older_drains, self._drains = self._drains, []
 
     def finish_drains(self) -> None:
         """Once the compute stream has finished too, every gradient is in the store for the update to read."""
-        self.retire_drains()
-        self.retire_drains()
+        self.retire_drains(Wait.UPDATE_AFTER_DRAIN)
+        self.retire_drains(Wait.UPDATE_AFTER_DRAIN)
 
     def _free(self, transfer: Transfer) -> None:
         del transfer.buffer

@@ -16,7 +16,7 @@ import torch
 from horizon import Trainer, TrainingArguments
 from horizon.dp import reduction
 from horizon.dp.group import Group
-from horizon.optim import adamw, updates
+from horizon.optim import adamw, chunks
 from horizon.plan import Planner, ranks
 from horizon.stream import transfers
 from horizon.stream.streams import Stream
@@ -122,8 +122,8 @@ def train_all(cases):
 def instrument(patch, case):
     """Cut the tiny units into several chunks, count what crosses to and from the store, and plant the delays."""
     counts = Counter()
-    patch.setattr(ranks, "_CHUNK_SIZES", [5000])
-    patch.setattr(updates, "CHUNK_ELEMENTS", 4096)
+    patch.setattr(ranks, "_BUCKET_SIZES", [5000])
+    patch.setattr(chunks, "CHUNK_ELEMENTS", 4096)
     choose, schedule, submit, copy = Planner.choose, Planner.schedule, Stream.submit, reduction.copy
 
     def small_waves(self, *arguments):

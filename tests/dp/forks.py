@@ -62,10 +62,12 @@ class Forks:
         (folder / "call").write_bytes(pickle.dumps(arguments))
         listener = socket.create_server(("127.0.0.1", 0))
         port = listener.getsockname()[1]
-        board = dist.TCPStore("127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=listener.detach())
+        rendezvous = dist.TCPStore(
+            "127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
         request = [function.__module__, function.__name__, str(folder), size, hosts, port, limit_seconds]
         statuses = self._fresh(request, size, limit_seconds) if fresh else self._forked(request)
-        del board
+        del rendezvous
         paths = [folder / f"result{rank}" for rank in range(size)]
         results = [pickle.loads(path.read_bytes()) if path.exists() else None for path in paths]
         return Outcome(statuses, results, [(folder / f"output{rank}").read_text() for rank in range(size)], folder)

@@ -201,7 +201,7 @@ def test_a_started_rank_ends_when_rank_zero_is_gone(monkeypatch):
     monkeypatch.setattr(os, "getppid", iter([77, 1]).__next__)
     monkeypatch.setattr(os, "_exit", sys.exit)
     with pytest.raises(SystemExit, match="1"):
-        followers._end_without(77)
+        followers._exit_when_orphaned(77)
 
 
 def state_bytes(folder):

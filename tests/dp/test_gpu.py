@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from horizon.dp import joining, reduction, route
+from horizon.dp import joining, reduction, transport
 from horizon.dp.group import Group
 from tests.dp.cases import ROUTES, Case, assert_close, assert_identical, reference, train, train_all
 
@@ -45,18 +45,18 @@ def over_nccl(case):
 
         return method
 
-    def with_hosts(self, team, *arguments, build=reduction.DeviceReducer.__init__):
-        build(self, team, *arguments)
-        self._hosts = reduction.connected(team, "hosts", team.across_hosts, self._staging.device)
+    def with_hosts(self, world, *arguments, build=reduction.DeviceReducer.__init__):
+        build(self, world, *arguments)
+        self._hosts = reduction.connected(world, "hosts", world.across_hosts, self._staging.device)
 
-    def sharded(self, *arguments, build=route.TeamRoute.__init__):
+    def sharded(self, *arguments, build=transport.CollectiveTransport.__init__):
         build(self, *arguments)
-        self._sharded, self._devices = True, self._reducer._devices
+        self._devices = self._reducer._devices
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(joining, "launched", lambda: True)
         patch.setattr(reduction.DeviceReducer, "__init__", with_hosts)
-        patch.setattr(route.TeamRoute, "__init__", sharded)
+        patch.setattr(transport.CollectiveTransport, "__init__", sharded)
         for name in ("all_gather", "reduce_scatter", "all_reduce"):
             patch.setattr(Group, name, noted(name, getattr(Group, name)))
         return train(case), calls

@@ -119,7 +119,7 @@ def test_data_that_cannot_be_sent_is_refused():
 @pytest.mark.parametrize(("count", "size"), [(0, 2), (1, 3), (7, 2), (64, 4)])
 def test_rows_are_dealt_once_and_balanced_by_tokens(count, size):
     tokens = torch.randint(1, 1000, (count,), generator=torch.Generator().manual_seed(count)).tolist()
-    hands = [type("Rank", (Ranks,), {"rank": rank, "size": size})().deal(tokens) for rank in range(size)]
+    hands = [type("Rank", (Ranks,), {"rank": rank, "size": size})().partition(tokens) for rank in range(size)]
     assert sorted(index for hand in hands for index in hand) == list(range(count))
     loads = [sum(tokens[index] for index in hand) for hand in hands]
     assert max(loads) - min(loads) <= (50 if count == 64 else max(tokens, default=0))

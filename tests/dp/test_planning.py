@@ -10,9 +10,9 @@ from benchmarks import scaling
 from benchmarks.shapes import model_config
 from horizon import TrainingArguments
 from horizon.blueprint import Blueprint
-from horizon.dp import placement
+from horizon.dp import affinity
 from horizon.dp.sharing import own_chunks
-from horizon.optim.updates import CHUNK_ELEMENTS
+from horizon.optim.chunks import CHUNK_ELEMENTS
 from horizon.plan import Hardware, Planner, Workload
 from horizon.plan.ranks import HOST_SLOTS, RanksModel, Routes, Topology, rank_hardware
 
@@ -75,15 +75,15 @@ def test_ranks_take_the_cores_of_their_numa_node(monkeypatch, tmp_path):
     for path, cpus in (files | {"bus/pci/devices/0000:1a:00.0/local_cpulist": "4-7,12-15"}).items():
         (tmp_path / path).parent.mkdir(parents=True)
         (tmp_path / path).write_text(cpus + "\n")
-    monkeypatch.setattr(placement, "_SYSFS", tmp_path)
+    monkeypatch.setattr(affinity, "_SYSFS", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)))
-    monkeypatch.setattr(placement, "usable_cores", lambda: 16)
+    monkeypatch.setattr(affinity, "usable_cores", lambda: 16)
     first, second = frozenset({0, 1, 2, 3, 8, 9, 10, 11}), frozenset({4, 5, 6, 7, 12, 13, 14, 15})
     gpu = SimpleNamespace(pci_domain_id=0, pci_bus_id=26, pci_device_id=0)
-    assert placement.choose_cpus([placement.gpu_cpus(gpu), first], 0) == second
-    on_host = [placement.choose_cpus([second] * 4, rank) for rank in range(4)]
+    assert affinity.choose_cpus([affinity.gpu_cpus(gpu), first], 0) == second
+    on_host = [affinity.choose_cpus([second] * 4, rank) for rank in range(4)]
     assert on_host == [first, first, second, second]
-    assert placement.choose_cpus([frozenset()] * 3, 0) == first | second
-    assert placement.share_of_cores(first, on_host) == 4
-    monkeypatch.setattr(placement, "usable_cores", lambda: 8)  # A container's quota.
-    assert placement.share_of_cores(first, on_host) == 2
+    assert affinity.choose_cpus([frozenset()] * 3, 0) == first | second
+    assert affinity.share_of_cores(first, on_host) == 4
+    monkeypatch.setattr(affinity, "usable_cores", lambda: 8)  # A container's quota.
+    assert affinity.share_of_cores(first, on_host) == 2

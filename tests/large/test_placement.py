@@ -10,7 +10,7 @@ import torch
 
 from horizon import HorizonError, UsageError
 from horizon.checkpoint import writing
-from horizon.optim import adamw, updates
+from horizon.optim import adamw, chunks
 from horizon.plan import storage
 from horizon.store import disk, scratch
 from horizon.store.disk import DiskStore
@@ -26,7 +26,7 @@ DEVICE = {"gpu_memory": "1GiB"}
 def small_pieces(monkeypatch):
     for module in (disk, writing, storage):
         monkeypatch.setattr(module, "SPAN_ELEMENTS", 512)
-    monkeypatch.setattr(updates, "CHUNK_ELEMENTS", 512)
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 512)
     monkeypatch.setattr(disk_stash, "_PIECE_BYTES", 4096)
 
 

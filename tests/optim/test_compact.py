@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from horizon.optim import Hyperparameters, Updates, compact, updates
+from horizon.optim import Hyperparameters, Optimizer, chunks, compact
 from horizon.store import Layout, StateFormat, Store, TensorSpec
 from tests.helpers import relative_error
 
@@ -24,16 +24,16 @@ def new_store(state_format, dtype=torch.bfloat16):
 
 def train(store, gradients, learning_rate=1e-3, cores=1, seed=0):
     """Gives the store's change of `w`, torch's, and torch's state."""
-    queue, start = Updates(store, cores, seed), store.master("w")
+    cpu_optimizer, start = Optimizer(store, cores, seed), store.master("w")
     reference = start.clone().requires_grad_()
     optimizer = torch.optim.AdamW([reference], learning_rate, weight_decay=0.1)
     for gradient in gradients:
         store.gradient("v").copy_(gradient)
         reference.grad = store.gradient("w").copy_(gradient).float().clone()
         optimizer.step()
-        queue.submit({"v", "w"}, 1.0, Hyperparameters(learning_rate, 0.9, 0.999, 1e-8, 0.1, 0))
-        queue.wait()
-    queue.close()
+        cpu_optimizer.submit({"v", "w"}, 1.0, Hyperparameters(learning_rate, 0.9, 0.999, 1e-8, 0.1, 0))
+        cpu_optimizer.wait()
+    cpu_optimizer.close()
     return store.master("w") - start, reference.detach() - start, optimizer.state[reference]
 
 
@@ -105,7 +105,7 @@ def test_rounding_depends_on_the_seed_and_the_tensor_but_not_on_chunks_or_thread
     whole = train(store, noisy(4))[0]
     assert not torch.equal(store.master("v"), store.master("w"))
     assert not torch.equal(train(new_store(state_format), noisy(4), seed=1)[0], whole)
-    monkeypatch.setattr(updates, "CHUNK_ELEMENTS", 768)
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 768)
     assert torch.equal(train(new_store(state_format), noisy(4), cores=3)[0], whole)
 
 

@@ -1,24 +1,26 @@
 """Delays on any lane change nothing, and every wait is needed for that."""
 
-import inspect
-import re
+import itertools
 import threading
 import time
-import types
 from collections import Counter
 
 import pytest
 import torch
 
 from horizon.model.template import Template
-from horizon.optim import Hyperparameters, Updates, adamw
-from horizon.stream import ahead, engine, transfers
+from horizon.model.units import RESIDENT
+from horizon.optim import Hyperparameters, Optimizer, adamw
+from horizon.stream import ahead, transfers
 from horizon.stream.streams import ComputeStream, Stream
+from horizon.stream.transfers import Transfers, Wait
 from tests.engine_helpers import batch_of, runtime_of, schedule_of, weight_of
 from tests.helpers import random_rows, tiny_model
 
 LANES = ("upload", "compute", "drain", "update")
 DELAY_SECONDS = 0.01
+NEVER_SECONDS = 120
+"""Only a broken test waits this long."""
 UNITS = ["model.embed_tokens", *(f"model.layers.{index}" for index in range(4))]
 
 
@@ -34,14 +36,15 @@ def train(device, *, synchronous=False, bf16=True, two_passes=False, steps=2, **
             assert len(result.copies) == len(choices.get("ahead_units", ()))
             runtime.update(result, Hyperparameters(1e-2, 0.9, 0.99, 1e-8, 0.1, 0.1))
             if synchronous:
-                runtime.updates.wait()
+                runtime.optimizer.wait()
             results.append(torch.tensor([result.loss, result.gradient_norm], dtype=torch.float64).view(torch.uint8))
-        runtime.updates.wait()
+        runtime.optimizer.wait()
+        runtime.streams.settle()
         arenas = [runtime.store.weight_arena, *runtime.store.state_arenas.values()]
         return torch.cat([*results, *(arena.bytes for arena in arenas)])
 
 
-def disturb(monkeypatch, device, lanes, module=transfers):
+def disturb(monkeypatch, device, lanes):
     """Delay every job on `lanes`, and fill device buffers with NaN when they are allocated and when they are freed."""
     fired = Counter()
 
@@ -61,21 +64,21 @@ def disturb(monkeypatch, device, lanes, module=transfers):
         self._streams.compute.submit("poison", lambda: buffer.fill_(0xFF))
         return buffer
 
-    submit, compute_submit = Stream.submit, ComputeStream.submit
-    allocate, free = module.Transfers.allocate, module.Transfers._free
+    execute, compute_submit = Stream._execute, ComputeStream.submit
+    allocate, free = Transfers.allocate, Transfers._free
 
-    def submit_late(self, label, work, *after):
-        return submit(self, label, work if self.name == "compute" else delayed(self.name, work), *after)
+    def execute_late(self, label, work, after):
+        return execute(self, label, work if self.name == "compute" else delayed(self.name, work), after)
 
     def compute_late(self, label, work):
         return compute_submit(self, label, work if label == "mark" else delayed("compute", work))
 
-    monkeypatch.setattr(Stream, "submit", submit_late)
+    monkeypatch.setattr(Stream, "_execute", execute_late)
     monkeypatch.setattr(ComputeStream, "submit", compute_late)
     monkeypatch.setattr(Template, "run", delayed("compute", Template.run))
     monkeypatch.setattr(adamw, "update", delayed("update", adamw.update))
-    monkeypatch.setattr(module.Transfers, "allocate", lambda self, size: poison(self, allocate(self, size)))
-    monkeypatch.setattr(module.Transfers, "_free", lambda self, t: (poison(self, t.buffer), free(self, t)))
+    monkeypatch.setattr(Transfers, "allocate", lambda self, size: poison(self, allocate(self, size)))
+    monkeypatch.setattr(Transfers, "_free", lambda self, t: (poison(self, t.buffer), free(self, t)))
     return fired
 
 
@@ -99,8 +102,8 @@ def test_delays_change_nothing(monkeypatch, device, lanes):
 )
 def test_updating_ahead_changes_nothing(monkeypatch, device, lanes, choices):
     expected = train(device, synchronous=True, steps=3, hold_gradients=choices.get("hold_gradients", False))
-    taken, take = [], Updates.take_weights
-    monkeypatch.setattr(Updates, "take_weights", lambda *args: (taken.append(take(*args)), taken[-1])[1])
+    taken, take = [], Optimizer.take_weights
+    monkeypatch.setattr(Optimizer, "take_weights", lambda *args: (taken.append(take(*args)), taken[-1])[1])
     monkeypatch.setattr(ahead, "PIECE_ELEMENTS", 8192)
     fired = disturb(monkeypatch, device, lanes)
     assert torch.equal(train(device, steps=3, **choices), expected)
@@ -114,69 +117,177 @@ def test_weights_worked_out_ahead_do_not_outlive_a_change_to_the_store(device):
         schedule = schedule_of(runtime, waves, ahead_units=UNITS)
         first = runtime.run(schedule, weight_of(waves), train=True)
         runtime.update(first, Hyperparameters(1e-2, 0.9, 0.99, 1e-8, 0.1, 0.1))
-        runtime.updates.wait()
+        runtime.optimizer.wait()
         for name in runtime.store.layout.entries:
             runtime.store.write(name, model.state_dict()[name])
         assert runtime.run(schedule, weight_of(waves), train=True).loss == first.loss
 
 
-# Each wait in the source, what takes it out, and the lane whose lateness it guards against.
-WAITS = {
-    "upload after compute": ("after = [self._streams.compute.mark()]", "after = []", "compute"),
-    "upload after update": ("after.append(update)", "pass", "update"),
-    "compute after upload": ("wait(cause, transfer.done)", "wait", "upload"),
-    "drain after compute": ("before = [self._streams.compute.mark()]", "before = []", "compute"),
-    "compute after drain": ('wait("drain", transfer.done)', "wait", "drain"),
+class Race:
+    """Forces two accesses into the wrong order with events, unless a wait in the engine forbids that order.
+
+    Both are held on their host threads, so the outcome depends neither on the back end nor on the machine's load.
+    """
+
+    def __init__(self, device, *, forbidden):
+        self._device = device
+        # With the wait in place the second access cannot come, so the first gives up. That only limits the test's time.
+        self._patience_seconds = 0.3 if forbidden else NEVER_SECONDS
+        self._first_held, self._first_done, self._second_known, self._second_done = (
+            threading.Event() for _ in range(4)
+        )
+        self.overtaken = []
+        """For each time that the first access was held, whether the second overtook it."""
+
+    def first(self, work):
+        """Wrap the access that must come first, and hold it until the second has happened."""
+
+        def held(*args):
+            if not self._first_done.is_set():
+                self._first_held.set()
+                assert self._second_known.wait(NEVER_SECONDS)
+                self.overtaken.append(self._second_done.wait(self._patience_seconds))
+            work(*args)
+            self._first_done.set()
+
+        return held
+
+    def second(self, work):
+        """Wrap the access that must come second. Its lane goes on only once the first has happened too."""
+        self._second_known.set()
+
+        def overtaking(*args):
+            assert self._first_held.wait(NEVER_SECONDS)
+            result = work(*args)
+            if self._device == "cuda":
+                torch.cuda.current_stream().synchronize()
+            self._second_done.set()
+            assert self._first_done.wait(NEVER_SECONDS)
+            return result
+
+        return overtaking
+
+
+def wrap_job(monkeypatch, wrap, lane, label, number=1):
+    """Pass the work of one job through `wrap`: the `number`th with that label on that lane."""
+    submit, count = Stream.submit, itertools.count(1)
+
+    def wrapping(self, own_label, work, *after):
+        chosen = (self.name, own_label) == (lane, label) and next(count) == number
+        return submit(self, own_label, wrap(work) if chosen else work, *after)
+
+    monkeypatch.setattr(Stream, "submit", wrapping)
+
+
+def upload_into_a_buffer_in_use(monkeypatch, race):
+    wrap_job(monkeypatch, race.first, "compute", "poison")
+    wrap_job(monkeypatch, race.second, "upload", RESIDENT)
+
+
+def upload_stale_weights(monkeypatch, race):
+    monkeypatch.setattr(adamw, "update", race.first(adamw.update))
+    wrap_job(monkeypatch, race.second, "upload", RESIDENT, 2)
+
+
+def compute_with_an_empty_slot(monkeypatch, race):
+    run, racing = Template.run, race.second(Template.run)
+    wrap_job(monkeypatch, race.first, "upload", UNITS[1])
+    monkeypatch.setattr(
+        Template, "run", lambda self, site, *args: (racing if site.name == UNITS[1] else run)(self, site, *args)
+    )
+
+
+def drain_an_unfilled_buffer(monkeypatch, race):
+    wrap_job(monkeypatch, race.first, "compute", f"round {UNITS[-1]}")
+    wrap_job(monkeypatch, race.second, "drain", UNITS[-1])
+
+
+def drain_over_a_gradient_in_use(monkeypatch, race):
+    update, held = adamw.update, race.first(adamw.update)
+    monkeypatch.setattr(adamw, "update", lambda *args: (held if args[-1] == "moments" else update)(*args))
+    # Each step drains the unit twice, so the third is the first that follows an update.
+    wrap_job(monkeypatch, race.second, "drain", UNITS[-1], 3)
+
+
+def reuse_a_buffer_that_is_draining(monkeypatch, race):
+    drain, free, buffers = Transfers.drain, Transfers._free, {}
+    overwrite = race.second(lambda buffer: buffer.fill_(0xFF))
+
+    def noting(self, label, buffer, *args):
+        buffers.setdefault(label, buffer)
+        drain(self, label, buffer, *args)
+
+    def reusing(self, transfer):
+        if transfer.buffer is buffers.get(UNITS[-1]):
+            overwrite(transfer.buffer)
+        free(self, transfer)
+
+    wrap_job(monkeypatch, race.first, "drain", UNITS[-1])
+    monkeypatch.setattr(Transfers, "drain", noting)
+    monkeypatch.setattr(Transfers, "_free", reusing)
+
+
+def update_from_a_missing_gradient(monkeypatch, race):
+    """The resident unit's drain is a step's last, and the only one that nothing else waits for."""
+    submit = Optimizer.submit
+    wrap_job(monkeypatch, race.first, "drain", RESIDENT)
+    monkeypatch.setattr(Optimizer, "submit", race.second(lambda self, *args: (submit(self, *args), self.wait())))
+
+
+# The race that each wait forbids. Those over a device buffer are not run on a GPU, where a stray copy lands in other
+# tensors' memory and ends the whole CUDA context.
+BUFFER_RACES = {
+    Wait.UPLOAD_AFTER_COMPUTE: upload_into_a_buffer_in_use,
+    Wait.COMPUTE_AFTER_UPLOAD: compute_with_an_empty_slot,
+    Wait.DRAIN_AFTER_COMPUTE: drain_an_unfilled_buffer,
+    Wait.COMPUTE_AFTER_DRAIN: reuse_a_buffer_that_is_draining,
+}
+STORE_RACES = {
+    Wait.UPLOAD_AFTER_UPDATE: upload_stale_weights,
+    Wait.DRAIN_AFTER_UPDATE: drain_over_a_gradient_in_use,
+    Wait.UPDATE_AFTER_DRAIN: update_from_a_missing_gradient,
 }
 
 
-def test_the_list_of_waits_is_whole():
-    source = inspect.getsource(transfers)
-    # The one more is the subject of test_a_drain_waits_for_the_second_pass.
-    assert len(re.findall(r"compute\.(wait|mark)\(|(after|before)\.append\(", source)) == len(WAITS) + 1
+def switch_off(monkeypatch, waits):
+    """Gives a set that collects the waits that were skipped."""
+    awaited, skipped = transfers.awaited, set()
+
+    def without(marks):
+        skipped.update(wait for wait in waits if marks.get(wait) is not None)
+        return awaited({wait: mark for wait, mark in marks.items() if wait not in waits})
+
+    monkeypatch.setattr(transfers, "awaited", without)
+    return skipped
 
 
-@pytest.mark.parametrize("wait", WAITS)
-def test_each_wait_is_needed(monkeypatch, wait):
-    """Not on a GPU, where a stray copy lands in other tensors' memory and ends the whole CUDA context."""
-    expected = train("cpu", synchronous=True)
-    present, absent, lane = WAITS[wait]
-    source = inspect.getsource(transfers)
-    assert source.count(present) == 1
-    mutant = types.ModuleType(transfers.__name__)
-    exec(source.replace(present, absent), vars(mutant))
-    monkeypatch.setattr(engine, "Transfers", mutant.Transfers)
-    disturb(monkeypatch, "cpu", [lane], mutant)
-    assert not torch.equal(train("cpu"), expected)
+def test_the_list_of_waits_is_whole(monkeypatch):
+    """With every named wait switched off, no stream waits for anything."""
+    unnamed, skipped = [], switch_off(monkeypatch, set(Wait))
+    execute = Stream._execute
+    monkeypatch.setattr(ComputeStream, "wait", lambda self, cause, *marks: unnamed.extend(marks))
+    monkeypatch.setattr(Stream, "_execute", lambda *args: (unnamed.extend(args[-1]), execute(*args))[1])
+    train("cpu", synchronous=True, ahead_units=UNITS[:2])
+    assert not unnamed
+    assert skipped == set(Wait) == {*BUFFER_RACES, *STORE_RACES}
 
 
-@pytest.mark.parametrize("waits", [True, False])
-def test_a_drain_waits_for_the_second_pass(monkeypatch, device, waits):
-    expected, update, late = train(device, synchronous=True), adamw.update, []
-    drained, drain = threading.Event(), transfers.Transfers.drain
-
-    def late_moments(*args):
-        """Hold the first step's second pass until the next step has begun to drain, and a little longer."""
-        if args[-1] == "moments" and not drained.is_set():
-            late.append(drained.wait(60))
-            time.sleep(0.5)
-        update(*args)
-
-    def noting(self, label, buffer, host, reader=None):
-        gradient_drains.append(label)
-        if gradient_drains.count("model.layers.3") == 3:
-            drained.set()
-        drain(self, label, buffer, host, reader if waits else None)
-
-    gradient_drains = []
-    monkeypatch.setattr(adamw, "update", late_moments)
-    monkeypatch.setattr(transfers.Transfers, "drain", noting)
-    assert torch.equal(train(device, two_passes=True), expected) == waits
-    assert late and all(late)
+@pytest.mark.parametrize("waits", [True, False], ids=["on", "off"])
+@pytest.mark.parametrize("wait", BUFFER_RACES, ids=lambda wait: wait.name.lower())
+def test_each_wait_for_a_buffer_is_needed(monkeypatch, wait, waits):
+    expected, race = train("cpu", synchronous=True), Race("cpu", forbidden=waits)
+    switch_off(monkeypatch, set() if waits else {wait})
+    disturb(monkeypatch, "cpu", lanes=[])
+    BUFFER_RACES[wait](monkeypatch, race)
+    assert torch.equal(train("cpu"), expected) == waits
+    assert race.overtaken[0] != waits
 
 
-def test_the_update_waits_for_the_last_drain(monkeypatch, device):
-    expected = train(device, synchronous=True)
-    monkeypatch.setattr(transfers.Transfers, "finish_drains", lambda self: None)
-    disturb(monkeypatch, device, ["drain"])
-    assert not torch.equal(train(device), expected)
+@pytest.mark.parametrize("waits", [True, False], ids=["on", "off"])
+@pytest.mark.parametrize("wait", STORE_RACES, ids=lambda wait: wait.name.lower())
+def test_each_wait_for_the_store_is_needed(monkeypatch, device, wait, waits):
+    expected, race = train(device, synchronous=True), Race(device, forbidden=waits)
+    switch_off(monkeypatch, set() if waits else {wait})
+    STORE_RACES[wait](monkeypatch, race)
+    assert torch.equal(train(device, two_passes=wait is Wait.DRAIN_AFTER_UPDATE), expected) == waits
+    assert race.overtaken[0] != waits

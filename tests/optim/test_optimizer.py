@@ -1,13 +1,15 @@
 import re
 import threading
+from contextlib import closing
 
 import numba
 import numpy as np
 import pytest
 import torch
 
-from horizon.optim import Hyperparameters, Updates, adamw, updates
+from horizon.optim import Hyperparameters, Optimizer, adamw, chunks
 from horizon.store import Layout, Store, TensorSpec, UnitCopy
+from horizon.stream import StepResult
 from tests.helpers import relative_error
 
 SETTINGS = Hyperparameters(
@@ -30,7 +32,7 @@ def filled_store(dtype):
     return store, generator
 
 
-def compare_with_torch(store, generator, queue):
+def compare_with_torch(store, generator, cpu_optimizer):
     reference = {name: store.master(name).requires_grad_() for name in store.layout.entries}
     groups = [
         {"params": [tensor], "weight_decay": 0.1 * store.layout.entries[name].spec.decays}
@@ -46,37 +48,37 @@ def compare_with_torch(store, generator, queue):
             reference[name].grad = store.gradient(name).float().clone()
         norm = float(torch.nn.utils.clip_grad_norm_(reference.values(), 1.0))
         optimizer.step()
-        queue.submit(touched, norm, SETTINGS)
-        queue.wait()
+        cpu_optimizer.submit(touched, norm, SETTINGS)
+        cpu_optimizer.wait()
     for name, tensor in reference.items():
         assert store.steps[name] == optimizer.state[tensor]["step"]
         assert relative_error(store.master(name), tensor) < 1e-6
         with store.state(name) as state:
             for kind in ("exp_avg", "exp_avg_sq"):
                 assert relative_error(state[kind], optimizer.state[tensor][kind].flatten()) < 1e-6
-    queue.close()
+    cpu_optimizer.close()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_matches_torch_adamw(monkeypatch, dtype):
-    monkeypatch.setattr(updates, "CHUNK_ELEMENTS", 1000)
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 1000)
     store, generator = filled_store(dtype)
-    compare_with_torch(store, generator, Updates(store, cores=3))
+    compare_with_torch(store, generator, Optimizer(store, cores=3))
 
 
 def test_two_passes_give_the_same_bits(monkeypatch):
-    monkeypatch.setattr(updates, "CHUNK_ELEMENTS", 1024)
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 1024)
     states = []
     for cores, two_passes in ((1, False), (1, True), (3, True)):
         store, generator = filled_store(torch.bfloat16)
-        queue = Updates(store, cores)
-        queue.two_passes = two_passes
-        compare_with_torch(store, generator, queue)
+        cpu_optimizer = Optimizer(store, cores)
+        cpu_optimizer.set_passes(two_passes=two_passes)
+        compare_with_torch(store, generator, cpu_optimizer)
         states.append(torch.cat([arena.bytes for arena in (store.weight_arena, *store.state_arenas.values())]))
     assert all(torch.equal(states[0], state) for state in states)
 
 
-def test_the_device_works_out_the_same_weights_as_the_cores(device):
+def test_the_device_works_out_the_same_weights_as_the_cpu(device):
     """Over pieces that cut through tensors, with a tensor that is frozen and one that is mostly skipped."""
     specs = [
         TensorSpec("matrix", (301, 1001), torch.bfloat16, True, decays=True),
@@ -85,7 +87,7 @@ def test_the_device_works_out_the_same_weights_as_the_cores(device):
         TensorSpec("bias", (5000,), torch.bfloat16, True),
     ]
     store, generator = Store(Layout({"unit": specs})), torch.Generator().manual_seed(0)
-    queue, unit = Updates(store, cores=2), store.layout.units[0]
+    cpu_optimizer, unit = Optimizer(store, cores=2), store.layout.units[0]
     for spec in specs:
         store.write(spec.name, torch.randn(spec.shape, generator=generator) * 0.02)
     for step in range(8):
@@ -96,24 +98,26 @@ def test_the_device_works_out_the_same_weights_as_the_cores(device):
         spans = [slice(start, start + 76_032) for start in range(0, unit.state_elements, 76_032)]
         state = [(s, {k: v[s].to(device, copy=True) for k, v in store.unit_state(unit).items()}) for s in spans]
         touched = {"matrix", "bias", "rare"} if step % 3 == 2 else {"matrix", "bias"}
-        queue.submit(touched, 3.0 * (step % 2), SETTINGS, None, {unit: UnitCopy(before.clone(), gradients, state)})
-        ahead = queue.take_weights(unit)
-        queue.wait()
+        cpu_optimizer.submit(
+            touched, 3.0 * (step % 2), SETTINGS, None, {unit: UnitCopy(before.clone(), gradients, state)}
+        )
+        ahead = cpu_optimizer.take_weights(unit)
+        cpu_optimizer.wait()
         assert torch.equal(ahead.cpu(), store.unit_weights(unit)) and not torch.equal(ahead, before)
-    queue.close()
+    cpu_optimizer.close()
 
 
 def test_small_updates_are_not_lost_in_bf16():
     store, generator = filled_store(torch.bfloat16)
-    queue, start = Updates(store, cores=1), store.master("matrix")
+    cpu_optimizer, start = Optimizer(store, cores=1), store.master("matrix")
     exact, rounded = start.clone().requires_grad_(), start.bfloat16().requires_grad_()
     optimizer = torch.optim.AdamW([exact, rounded], lr=1e-6, weight_decay=0)
     store.gradient("matrix").copy_(torch.randn(start.shape, generator=generator))
     exact.grad, rounded.grad = store.gradient("matrix").float(), store.gradient("matrix").clone()
     for _ in range(1000):
         optimizer.step()
-        queue.submit({"matrix"}, 1.0, Hyperparameters(1e-6, 0.9, 0.999, 1e-8, 0, 0))
-    queue.wait()
+        cpu_optimizer.submit({"matrix"}, 1.0, Hyperparameters(1e-6, 0.9, 0.999, 1e-8, 0, 0))
+    cpu_optimizer.wait()
     distance = (exact.detach() - start).abs().mean().item()
     assert (store.master("matrix") - start).abs().mean().item() == pytest.approx(distance, rel=0.02)
     assert (rounded.detach() - start.bfloat16()).abs().mean() < 0.1 * distance
@@ -121,7 +125,7 @@ def test_small_updates_are_not_lost_in_bf16():
 
 def test_units_become_ready_in_forward_order_and_a_new_update_waits_for_the_last(monkeypatch):
     store, _ = filled_store(torch.float32)
-    queue, gate, update, order = Updates(store, cores=1), threading.Event(), adamw.update, []
+    cpu_optimizer, gate, update, order = Optimizer(store, cores=1), threading.Event(), adamw.update, []
 
     def gated(weights, *args):
         assert len(weights) != 300 or gate.wait(30)
@@ -129,13 +133,13 @@ def test_units_become_ready_in_forward_order_and_a_new_update_waits_for_the_last
         update(weights, *args)
 
     monkeypatch.setattr(adamw, "update", gated)
-    queue.submit(set(store.steps), 1.0, SETTINGS)
-    first, second = map(queue.update_of, store.layout.units)
+    cpu_optimizer.submit(set(store.steps), 1.0, SETTINGS)
+    first, second = map(cpu_optimizer.update_of, store.layout.units)
     first.result(30)
     assert not second.done()
     threading.Timer(0.1, gate.set).start()
-    queue.submit({"bias"}, 1.0, SETTINGS)
-    queue.wait()
+    cpu_optimizer.submit({"bias"}, 1.0, SETTINGS)
+    cpu_optimizer.wait()
     assert order == [37 * 101, 5, 300, 9, 5]
 
 
@@ -144,3 +148,16 @@ def test_the_kernel_is_vectorised():
     kernel = numba.njit(error_model="numpy")(adamw._update_split.py_func)
     kernel(*(np.zeros(8, dtype) for dtype in ("i2", "i2", "f4", "f4", "i2", "f4")))
     assert re.search(r"fdiv <\d+ x float>", kernel.inspect_llvm(kernel.signatures[0]))
+
+
+@pytest.mark.parametrize("norm", [1.0, float("inf"), float("nan")])
+def test_a_step_is_applied_only_if_its_gradient_is_finite(norm):
+    store, _ = filled_store(torch.float32)
+    before = store.weight_arena.bytes.clone()
+    result = StepResult(0.0, norm, set(store.steps), [], [])
+    with closing(Optimizer(store, cores=1)) as optimizer:
+        applied = optimizer.step(result, SETTINGS)
+        optimizer.wait()
+    assert applied == (norm == 1.0)
+    assert set(store.steps.values()) == {int(applied)}
+    assert torch.equal(store.weight_arena.bytes, before) != applied

@@ -1,4 +1,4 @@
-"""The engine's route when there are several ranks: agreement on each move, and delivery.
+"""The engine's transport when there are several ranks: agreeing on each move, and delivering weights.
 
 Note [Agreeing first]
 Every rank makes the same visits, even one with no rows or no images, and so hands the same collectives in the same
@@ -17,40 +17,41 @@ import torch.distributed as dist
 from torch import Tensor
 
 from horizon.dp import reduction
-from horizon.dp.team import Team
+from horizon.dp.world import World
 from horizon.plan.ranks import Routes
 from horizon.store import Store
 from horizon.store.layout import ALIGNMENT
 from horizon.stream import Streams
 from horizon.stream.gradients import Gradients
-from horizon.stream.route import Route
+from horizon.stream.pending import PendingUpdate
 from horizon.stream.streams import Mark
 from horizon.stream.transfers import Transfer, Transfers
+from horizon.stream.transport import Transport
 
 if TYPE_CHECKING:
     from horizon.model.template import Template
 
 _FLAGS = 511
-"""In one agreement. All have the same size, so that a rank which gives up need not know which one comes next."""
+"""The flags in one agreement. All have one size, so that a rank which gives up need not know which comes next."""
 
 
 class _GivenUp(torch.OutOfMemoryError):
     """Another rank ran out of memory."""
 
 
-class TeamRoute(Route):
-    """See Note [Agreeing first]."""
+class CollectiveTransport(Transport):
+    """A transport that keeps all ranks on one schedule, and sums their gradients. See Note [Agreeing first]."""
 
-    def __init__(self, team: Team, routes: Routes, streams: Streams) -> None:
-        self._team, self._routes, self._streams = team, routes, streams
+    def __init__(self, world: World, routes: Routes, streams: Streams) -> None:
+        self._world, self._routes, self._streams = world, routes, streams
         self._collectives = streams.add("collective")
-        self._sharded = routes.delivery == "sharded" and team.local_size > 1
-        if self._sharded:
-            self._devices = reduction.connected(team, "devices", team.on_host, streams.device)
+        sharded = routes.delivery == "sharded" and world.local_size > 1
+        self._devices = reduction.connected(world, "devices", world.on_host, streams.device) if sharded else None
+        """The ranks that each upload a shard of the weights, unless every rank uploads them whole."""
         self._reducer: reduction.Reducer = (
-            reduction.DeviceReducer(team, routes.chunk_elements, streams, self._collectives)
+            reduction.DeviceReducer(world, routes.chunk_elements, streams, self._collectives)
             if routes.reduction == "gpu"
-            else reduction.HostReducer(team, routes.chunk_elements, streams)
+            else reduction.HostReducer(world, routes.chunk_elements, streams)
         )
 
     @contextmanager
@@ -74,29 +75,33 @@ class TeamRoute(Route):
     def _agree(self, flags: list[bool], give_up: bool = False) -> list[bool]:
         votes = torch.zeros(1 + _FLAGS, dtype=torch.uint8)
         votes.numpy()[: 1 + len(flags)] = [give_up, *flags]
-        self._team.everyone.all_reduce(votes, dist.ReduceOp.MAX)
+        self._world.everyone.all_reduce(votes, dist.ReduceOp.MAX)
         given_up, *agreed = votes.numpy()[: 1 + len(flags)].astype(bool).tolist()
         if given_up and not give_up:
             raise _GivenUp("another rank ran out of device memory")
         return agreed
 
     def deliver(self, transfers: Transfers, label: str, weights: Tensor, update: Mark | None) -> Transfer:
-        """Each rank uploads its shard of a chunk, and they gather that chunk while the next one uploads."""
-        if not self._sharded or not len(weights):
+        """Each rank uploads its shard of a bucket, and they gather that bucket while the next one uploads."""
+        if self._devices is None or not len(weights):
             return transfers.upload(label, weights, update)
         devices, streams = self._devices, self._streams
         multiple = devices.size * ALIGNMENT
         buffer = transfers.allocate(-(-len(weights) // multiple) * multiple)
         self.on_any_rank([])  # See Note [Agreeing first].
         after = [streams.compute.mark(), *([] if update is None else [update])]
-        chunk_bytes = -(-4 * self._routes.chunk_elements // multiple) * multiple
-        for chunk, source in zip(buffer.split(chunk_bytes), weights.split(chunk_bytes), strict=True):
-            shard_bytes = len(chunk) // devices.size
+        bucket_bytes = -(-4 * self._routes.chunk_elements // multiple) * multiple
+        for bucket, source in zip(buffer.split(bucket_bytes), weights.split(bucket_bytes), strict=True):
+            shard_bytes = len(bucket) // devices.size
             shard = source[devices.index * shard_bytes :][:shard_bytes]
-            pair = chunk[devices.index * shard_bytes :][: len(shard)], shard
+            pair = bucket[devices.index * shard_bytes :][: len(shard)], shard
             uploaded = streams.upload.submit(label, functools.partial(reduction.copy, [pair]), *after)
-            done = self._collectives.submit(f"gather {label}", functools.partial(devices.all_gather, chunk), uploaded)
+            done = self._collectives.submit(f"gather {label}", functools.partial(devices.all_gather, bucket), uploaded)
         return transfers.expect(Transfer(buffer, done, update))
 
-    def gradients(self, template: "Template", store: Store, streams: Streams, transfers: Transfers) -> Gradients:
-        return reduction.TeamGradients(template, store, streams, transfers, self._team, self.on_any_rank, self._reducer)
+    def gradients(
+        self, template: "Template", store: Store, streams: Streams, transfers: Transfers, update: PendingUpdate
+    ) -> Gradients:
+        return reduction.ReducedGradients(
+            template, store, streams, transfers, self._world, self.on_any_rank, self._reducer
+        )

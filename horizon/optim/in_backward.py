@@ -1,4 +1,4 @@
-"""With clipping off, each unit is updated as soon as its gradient is final, while backward goes on."""
+"""Updating during backward, which needs no room for a whole gradient on either the host or the device."""
 
 import math
 from collections.abc import Iterator
@@ -8,26 +8,26 @@ import torch
 from torch import Tensor
 
 from horizon.errors import HorizonError
-from horizon.optim.adamw import Hyperparameters
-from horizon.optim.updates import Updates
+from horizon.optim.optimizer import Optimizer, StepGradient
+from horizon.optim.rules import Hyperparameters
 from horizon.store import Unit
 
 
-class EarlyUpdates:
-    def __init__(self, updates: Updates) -> None:
-        self._updates = updates
-        self._hyperparameters: Hyperparameters | None = None
-        self._begun = False
+class OptimizerInBackward(Optimizer):
+    """An optimizer that updates each unit as soon as its gradient is final. It cannot clip, having no global norm."""
+
+    _hyperparameters: Hyperparameters | None = None
+    _begun = False
 
     @contextmanager
-    def step(self, hyperparameters: Hyperparameters | None) -> Iterator[None]:
+    def around_backward(self, hyperparameters: Hyperparameters) -> Iterator[None]:
         """A step that fails after its first update can be neither repeated nor saved."""
         self._hyperparameters, self._begun = hyperparameters, False
         try:
             yield
         except BaseException as error:
             if self._begun:
-                self._updates.spoil(
+                self._queue.invalidate(
                     HorizonError("A step failed with half its update applied: resume from a checkpoint")
                 )
                 if isinstance(error, torch.OutOfMemoryError):
@@ -37,8 +37,8 @@ class EarlyUpdates:
                     ) from error
             raise
 
-    def __call__(self, unit: Unit, gradient: Tensor, touched: set[str], norm: float) -> None:
-        """Returns once the unit before this one is done."""
+    def step_unit(self, unit: Unit, gradient: Tensor, touched: set[str], norm: float) -> None:
+        """Queue one unit's update, once that of the unit before it is done."""
         assert self._hyperparameters is not None and not self._hyperparameters.max_gradient_norm
         if not math.isfinite(norm):
             raise HorizonError(
@@ -46,4 +46,8 @@ class EarlyUpdates:
                 "check the data, or resume from a checkpoint with clipping or a lower learning_rate"
             )
         self._begun = True
-        self._updates.submit(touched, norm, self._hyperparameters, {unit: gradient})
+        self.submit(touched, norm, self._hyperparameters, {unit: gradient})
+
+    def step(self, result: StepGradient, hyperparameters: Hyperparameters) -> bool:
+        """Backward has queued every unit already."""
+        return math.isfinite(result.gradient_norm)

@@ -1,0 +1,136 @@
+"""The update of one store, from a step's gradient to weights that the next step can upload."""
+
+import functools
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import Protocol
+
+import numpy as np
+from torch import Tensor
+
+from horizon.optim import chunks, device
+from horizon.optim.chunks import Chunk, Job
+from horizon.optim.gradients import GradientReader
+from horizon.optim.queue import UpdateQueue
+from horizon.optim.rules import Hyperparameters, rule_for
+from horizon.store import Entry, Store, Unit, UnitCopy
+
+
+class StepGradient(Protocol):
+    """What the optimizer reads of a step's result."""
+
+    gradient_norm: float
+    touched: set[str]
+    held: dict[Unit, Tensor]
+    copies: dict[Unit, UnitCopy]
+
+
+class Optimizer:
+    """Clips a step's gradient and applies it to one store, on `cores` threads, while the next step runs.
+
+        with optimizer.around_backward(hyperparameters):
+            result = ...  # forward and backward
+        optimizer.step(result, hyperparameters)
+
+    The engine sees it as a `PendingUpdate`. Anything else that reads or writes the store must call `wait` first.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        cores: int,
+        seed: int = 0,
+        gradients: GradientReader | None = None,
+        share: Iterable[tuple[Entry, int]] | None = None,
+    ) -> None:
+        """`seed` is for stochastic rounding. `gradients` says where to read them, by default in the store.
+
+        If other ranks update the rest, `share` has the tensor and first element of each chunk that this one does.
+        """
+        self._store, self._queue = store, UpdateQueue(store.layout.units, cores)
+        self._passes: chunks.Passes = chunks.one_pass
+        self._new_weights: dict[Unit, Tensor] = {}
+        self._rules = {entry: rule_for(store, entry, seed) for entry in store.layout.trainable}
+        self._chunks: dict[Entry, list[Chunk]] = {entry: [] for entry in self._rules}
+        for entry, start in chunks.all_chunks(store.layout) if share is None else share:
+            self._chunks[entry].append(Chunk(store, gradients or GradientReader(), entry, start, self._rules[entry]))
+
+    def set_passes(self, *, two_passes: bool) -> None:
+        """Take the plan's choice, from the next step on. Both give the same bits. See Note [Two passes]."""
+        self._passes = chunks.weights_first if two_passes else chunks.one_pass
+
+    @contextmanager
+    def around_backward(self, hyperparameters: Hyperparameters) -> Iterator[None]:
+        """Wraps a training step's forward and backward. Only `OptimizerInBackward` has work to do there."""
+        yield
+
+    def step(self, result: StepGradient, hyperparameters: Hyperparameters) -> bool:
+        """Start the update and return at once. If the gradient is not finite, change nothing and return False."""
+        if finite := math.isfinite(result.gradient_norm):
+            self.submit(result.touched, result.gradient_norm, hyperparameters, result.held, result.copies)
+        return finite
+
+    def submit(
+        self,
+        touched: set[str],
+        gradient_norm: float,
+        hyperparameters: Hyperparameters,
+        held: Mapping[Unit, Tensor] | None = None,
+        copies: Mapping[Unit, UnitCopy] | None = None,
+    ) -> None:
+        """Wait for the last update, then queue that of the tensors in `touched`.
+
+        Their gradients are in the store, or `held` on the device. The device also computes the new weights of the
+        units in `copies`: see Note [Updating ahead].
+        """
+        self.wait()
+        copies, units = copies or {}, self._store.layout.units
+        coefficients = self._count_step(touched, hyperparameters, hyperparameters.clip_factor(gradient_norm))
+        jobs = [
+            Job(chunk, values, held[units[entry.unit_index]] if held else None)
+            for entry, values in coefficients.items()
+            for chunk in self._chunks[entry]
+        ]
+        self._queue.start(chunks.in_order(jobs, self._passes, [unit.index for unit in copies]))
+        self._new_weights = {unit: device.new_weights(unit, copy, coefficients) for unit, copy in copies.items()}
+
+    def update_of(self, unit: Unit) -> Future[None] | None:
+        """Resolves once the unit's weights in the store are current, or raises what stopped the update."""
+        return self._queue.done.get((unit.index, False))
+
+    def last_pass_of(self, unit: Unit) -> Future[None] | None:
+        """Resolves once its state is current too, and its gradient has been read for the last time."""
+        return self._queue.done.get((unit.index, True)) or self.update_of(unit)
+
+    def take_weights(self, unit: Unit) -> Tensor | None:
+        """The unit's new weights, if the device has them already."""
+        return self._new_weights.pop(unit, None)
+
+    @property
+    def finished_seconds(self) -> list[tuple[str, float, float]]:
+        """The name, start and end of each finished pass of the latest update. Each starts where the last ended."""
+        return self._queue.finished_seconds
+
+    def wait(self) -> None:
+        """Return once the whole store is current. The caller may then change it, so no copy of it is kept."""
+        self._new_weights = {}
+        self._queue.wait()
+
+    def close(self) -> None:
+        """Drop the jobs that have not begun, which may leave the store half updated."""
+        self._new_weights = {}
+        self._queue.close()
+
+    def _count_step(self, touched: set[str], settings: Hyperparameters, clip: float) -> dict[Entry, np.ndarray]:
+        """Advance each touched tensor's step count, and give its coefficients. Equal ones are one array."""
+        shared = functools.cache(lambda compute, step, decays: compute(settings, clip, step, decays))
+        steps, coefficients = self._store.steps, {}
+        for entry, rule in self._rules.items():
+            if (name := entry.spec.name) in touched:
+                steps[name] += 1
+                # Without weight decay all tensors share one array, and so one kernel where the GPU updates them.
+                decays = entry.spec.decays and settings.weight_decay > 0
+                coefficients[entry] = shared(rule.coefficients, steps[name], decays)
+        return coefficients
