@@ -24,6 +24,7 @@ from benchmarks import environment
 from benchmarks.shapes import SHAPES, model_config
 from horizon import Trainer, TrainingArguments
 from horizon.checkpoint import Checkpoint, OutputDir
+from horizon.stream.model import StreamedModel
 
 _BLOCK_BYTES = 8 << 20
 _STEPS = 2
@@ -92,8 +93,8 @@ def run(config: Any, folder: Path) -> dict[str, Any]:
     training, saving, opening, restoring = Phase(), Phase(), Phase(), Phase()
 
     trainer = Trainer(config, args, train_dataset=rows)
-    parameters = trainer._blueprint.layout.parameters
-    with measuring(type(trainer._stepper), "train", training), measuring(OutputDir, "save", saving):
+    parameters = trainer._setup.blueprint.layout.parameters
+    with measuring(StreamedModel, "forward_backward", training), measuring(OutputDir, "save", saving):
         trainer.train()
     trainer.close()
     del trainer

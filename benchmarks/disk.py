@@ -27,9 +27,9 @@ if not __package__:
 
 from benchmarks import environment  # noqa: E402
 from benchmarks.kernels import FORMATS, fill, new_layout, update_seconds  # noqa: E402
-from horizon.machine import usable_cores  # noqa: E402
 from horizon.optim import Optimizer  # noqa: E402
 from horizon.store.disk import DiskStore  # noqa: E402
+from horizon.store.machine import usable_cores  # noqa: E402
 from horizon.stream.disk_stash import DiskStash  # noqa: E402
 
 LEAST_SHARE = 0.7

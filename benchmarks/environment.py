@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 import torch
 
-from horizon.machine import usable_cores
+from horizon.store.machine import usable_cores
 
 _PACKAGES = ("horizon-train", "transformers", "triton", "numba", "deepspeed", "liger-kernel", "torchao", "peft", "trl")
 

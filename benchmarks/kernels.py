@@ -19,9 +19,9 @@ if not __package__:
     sys.path[0] = str(ROOT)
 
 from benchmarks import environment  # noqa: E402
-from horizon.machine import usable_cores  # noqa: E402
 from horizon.optim import Hyperparameters, Optimizer  # noqa: E402
 from horizon.store import Layout, StateFormat, Store, TensorSpec  # noqa: E402
+from horizon.store.machine import usable_cores  # noqa: E402
 
 FORMATS = {
     "exact": StateFormat(),

@@ -22,7 +22,7 @@ import torch
 from benchmarks import flat
 from benchmarks.job import LEARNING_RATE, MAX_GRAD_NORM, Job, Outcome
 from benchmarks.shapes import first_layer_only, random_model
-from horizon.machine import usable_cores
+from horizon.store.machine import usable_cores
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,10 @@ if not __package__:
 
 from benchmarks.shapes import SHAPES, model_config  # noqa: E402
 from horizon import TrainingArguments  # noqa: E402
-from horizon.blueprint import Blueprint  # noqa: E402
+from horizon.model.blueprint import Blueprint  # noqa: E402
 from horizon.plan import Hardware, Planner, Workload  # noqa: E402
 from horizon.plan.ranks import RanksModel, Topology, rank_hardware  # noqa: E402
+from horizon.plan.refusal import choose_plan  # noqa: E402
 
 GPU_BYTES = 78 << 30
 HOST_BYTES = 2 << 40
@@ -32,8 +33,8 @@ def predict(blueprint: Blueprint, gpus: int, tokens_per_gpu: int, cores: int, fa
     hardware = Hardware(GPU_BYTES, HOST_BYTES, cores)
     if gpus > 1:
         hardware = rank_hardware(hardware, blueprint.layout, topology)
-    planner = Planner(blueprint.costs, blueprint.layout, hardware, bf16=True, fused=True)
-    plan = planner.choose(workload)
+    planner = Planner(blueprint, hardware)
+    plan = choose_plan(planner, workload)
     # One GPU is taken at its best, which includes ways to hide the update that several ranks do not have.
     time, routes = planner.estimate(plan, workload).time, None
     if gpus > 1:
@@ -62,7 +63,7 @@ def main(arguments: list[str] | None = None) -> None:
         parser.error(f"--tokens must be at least {ROW_TOKENS}, and --cores at least 1")
     rows = []
     for name in options.models:
-        blueprint = Blueprint(model_config(name), TrainingArguments(use_cpu=True, bf16=True))
+        blueprint = Blueprint(model_config(name), TrainingArguments(use_cpu=True, bf16=True, torch_compile=True))
         for tokens in options.tokens:
             line = [predict(blueprint, gpus, tokens, options.cores, options.fabric) for gpus in options.gpus]
             rows += [{"model": name, **row} for row in line]

@@ -7,12 +7,12 @@ from horizon.errors import HorizonError, UsageError
 
 if TYPE_CHECKING:
     from horizon.config import TrainingArguments
-    from horizon.trainer import Trainer
+    from horizon.train.trainer import Trainer
 
 __all__ = ["HorizonError", "Trainer", "TrainingArguments", "UsageError"]
 
 # Importing torch takes seconds, and `horizon --help` or a mistyped recipe should not wait for it.
-_LAZY = {"Trainer": "horizon.trainer", "TrainingArguments": "horizon.config"}
+_LAZY = {"Trainer": "horizon.train.trainer", "TrainingArguments": "horizon.config"}
 
 
 def __getattr__(name: str) -> Any:

@@ -12,8 +12,8 @@ import typer
 
 from horizon.config import TrainingArguments, load_recipe
 from horizon.errors import HorizonError, UsageError
-from horizon.monitor.console import printable, setup_logging
-from horizon.monitor.signals import StopRequests
+from horizon.train.console import printable, setup_logging
+from horizon.train.signals import StopRequests
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 # Options that the command does not declare are overrides.
@@ -64,7 +64,7 @@ def train(recipe: Recipe, overrides: Overrides = None) -> None:
     args = _load(recipe, overrides, needs=("model_name_or_path", "datasets"))
     if (args.eval_strategy != "no" or args.eval_on_start) and not (args.eval_datasets or args.eval_split):
         raise UsageError("The recipe asks for evaluation, but gives no data for it. Set eval_datasets or eval_split.")
-    from horizon.trainer import Trainer
+    from horizon.train.trainer import Trainer
 
     with closing(Trainer(args=args)) as trainer:
         trainer.train()
@@ -82,9 +82,10 @@ def plan(
 ) -> None:
     """Predict memory, disk and speed, without loading any weights."""
     args = _load(recipe, overrides, needs=("model_name_or_path", "datasets") if data else ("model_name_or_path",))
-    from horizon.forecast import describe, forecast
+    from horizon.plan.forecast import describe, forecast
+    from horizon.verify.gate import may_run_flat
 
-    report = forecast(args, cores, reads_data=data)
+    report = forecast(args, cores, may_run_flat if data else None)
     print(json.dumps(report, indent=2) if as_json else describe(report))
 
 
@@ -97,7 +98,7 @@ def preview(
     """Show tokenised rows, with the trained tokens marked."""
     args = _load(recipe, overrides, needs=("model_name_or_path", "datasets"))
     from horizon import data
-    from horizon.model.source import Source
+    from horizon.checkpoint.source import Source
 
     assert args.model_name_or_path is not None
     source = Source(args.model_name_or_path, args)

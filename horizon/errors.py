@@ -7,3 +7,8 @@ class HorizonError(Exception):
 
 class UsageError(HorizonError, ValueError):
     """A mistake in what the user gave. The message names the cause and the fix; the command exits with status 2."""
+
+
+def first_paragraph(error: BaseException) -> str:
+    """Enough of a library's message to quote on one line."""
+    return " ".join(str(error).strip().split("\n\n")[0].split())[:300]

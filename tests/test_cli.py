@@ -31,7 +31,7 @@ def starter(tmp_path, monkeypatch, capsys):
 @pytest.fixture
 def trainer_class(starter, monkeypatch):
     module = MagicMock()
-    monkeypatch.setitem(sys.modules, "horizon.trainer", module)
+    monkeypatch.setitem(sys.modules, "horizon.train.trainer", module)
     return module.Trainer
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
-import horizon.trainer
+import horizon.train.trainer
 from benchmarks import throughput
 from horizon.cli import main
 from horizon.config import load_recipe
@@ -72,7 +72,7 @@ def run_horizon(words, page, patch):
         # The check before packing takes seconds, and the recipe's own test runs it.
         write_recipe(next(iter(examples(page, "yaml")), ""), packing=False)
     # Each further rank would spend ten seconds on imports. tests/dp/test_launch.py starts real ones.
-    patch.setattr(horizon.trainer, "join", lambda *_: Ranks())
+    patch.setattr(horizon.train.trainer, "join", lambda *_: Ranks())
     if words[0] == "report" and "--help" not in words:
         assert status_of("train", "recipe.yaml", f"output_dir={words[1]}") == 0
     assert status_of(*words) == 0
@@ -152,7 +152,7 @@ def test_a_recipe_trains(example):
 
 @each("python")
 def test_python_runs(example):
-    """tests/test_loss.py and tests/test_preference.py also hold the custom losses to plain PyTorch."""
+    """tests/objectives/test_custom.py and tests/objectives/test_dpo.py also hold the custom losses to plain PyTorch."""
     write_model("model")
     names = {"model": "model", "rows": [talk(n) | {"weight": 0.5, "advantage": n - 1.5} for n in range(4)]}
     exec(example.text, names)

@@ -64,7 +64,7 @@ def test_the_starter_recipe_lowers_held_out_loss(tmp_path):
     held_out.write_text("".join(held_out.read_text().splitlines(keepends=True)[:4]))
     horizon("train", "recipe.yaml", "max_steps=3", "per_device_train_batch_size=3")
 
-    assert list(site.glob("horizon/__pycache__/trainer*")) or sys.dont_write_bytecode
+    assert list(site.glob("horizon/train/__pycache__/trainer*")) or sys.dont_write_bytecode
     output = work / "runs/starter"
     history = json.loads((output / "trainer_state.json").read_text())["log_history"]
     first, *_, last = (entry["eval_loss"] for entry in history if "eval_loss" in entry)

@@ -301,3 +301,17 @@ class TrainingArguments(Settings):
                     "load_best_model_at_end needs evaluated checkpoints. "
                     f"Make save_steps ({self.save_steps}) a multiple of eval_steps ({self.eval_steps})."
                 )
+
+
+def documents_per_row(args: TrainingArguments) -> int:
+    """A preference pair is one row of two documents."""
+    return 2 if args.stage == "dpo" else 1
+
+
+def packed_length(args: TrainingArguments) -> int | None:
+    """The tokens of a packed sequence, if a batch size counts those. It counts pairs even with `packing`."""
+    return args.max_length if args.packing and documents_per_row(args) == 1 else None
+
+
+def disables_dropout(args: TrainingArguments) -> bool:
+    return args.stage == "dpo" and args.disable_dropout

@@ -5,12 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from horizon.batch import Batch
+from horizon.data.batch import LONG_ROW_TOKENS, Batch
 from horizon.data.collate import widened
 from horizon.data.packing import flat_groups, padded_groups, padded_width
 from horizon.data.prepare import Data
 from horizon.data.row import Row
-from horizon.schedule import LONG_ROW_TOKENS
 
 Group = list[Row]
 """Rows that must share a batch: one of the user's micro-batches, or a single row."""
@@ -38,13 +37,16 @@ class Batching:
             return [[row] for rows in micro_batches for row in rows]
         return list(micro_batches)
 
-    def is_uniform(self, groups: Sequence[Group]) -> bool:
-        """Whether these rows have the data's one length. A stream's later rows need not."""
-        return all(len(side) == self.common_length for rows in groups for row in rows for side in row.documents)
-
     def batches(self, groups: Sequence[Group], max_tokens: int) -> list[Batch]:
         """As few as hold at most `max_tokens` each, unless a single group is larger."""
-        uniform = self.is_uniform(groups)
+        # A stream's later rows need not have the length that its first ones share.
+        uniform = all(len(side) == self.common_length for row in _rows(groups) for side in row.documents)
+        batches = self._lay_out(groups, max_tokens, uniform=uniform)
+        for batch in batches:
+            batch.shape_varies = not uniform
+        return batches
+
+    def _lay_out(self, groups: Sequence[Group], max_tokens: int, *, uniform: bool) -> list[Batch]:
         flat = [rows for rows in groups if not uniform and self._runs_flat(rows)]
         padded = [rows for rows in groups if uniform or not self._runs_flat(rows)]
         pad = functools.partial(self._padded, widen=self.few_widths and not uniform)
@@ -61,7 +63,8 @@ class Batching:
     def _runs_flat(self, rows: Group) -> bool:
         # A very long row attends much faster on its own, through cuDNN, than through the variable-length kernel.
         alone = len(rows) == 1 and len(rows[0].documents) == 1 and len(rows[0]) >= LONG_ROW_TOKENS
-        return self.flat and not alone and not any(row.has_images for row in rows)
+        # Images and token types can let tokens attend both ways, through a mask that a flat batch does not build.
+        return self.flat and not alone and not any(row.images or row.inputs for row in rows)
 
     def _flat(self, groups: list[Group]) -> Batch:
         batch = self.data.collate(_rows(groups), flat=True)
@@ -81,7 +84,7 @@ def count_tokens(rows: Group) -> int:
     return sum(len(side) for row in rows for side in row.documents)
 
 
-def _rows(groups: list[Group]) -> Group:
+def _rows(groups: Sequence[Group]) -> Group:
     return [row for rows in groups for row in rows]
 
 

@@ -36,7 +36,9 @@ _INDEX = np.dtype([("offset", "<i8"), ("digest", "<u8"), ("lengths", "<i4", 2), 
 _INDEX_RECORD = struct.Struct("<qQiii")
 
 
-class _Entry(NamedTuple):
+class _CachedRow(NamedTuple):
+    """One row as the cache stores it."""
+
     facts: list[str]
     digest: int = 0
     tokens: bytes = b""
@@ -67,6 +69,8 @@ class Held:
 
 
 class Cached:
+    """Rows that are read from the cache on disk as they are needed."""
+
     def __init__(self, source: DataSource, encoder: Encoder, identity: str) -> None:
         self._source, self._encoder = source, encoder
         key = digest(identity, source.span, vars(source.layout), encoder.identity, _code(), str(Path.cwd()))
@@ -161,10 +165,10 @@ def _write(folder: Path, source: DataSource, encoder: Encoder) -> None:
         raise
 
 
-def _entry(source: DataSource, encoder: Encoder, number: int, record: Record) -> _Entry:
+def _entry(source: DataSource, encoder: Encoder, number: int, record: Record) -> _CachedRow:
     row, row_digest, facts = encoder(record, source.layout)
     if row is None:
-        return _Entry(facts)
+        return _CachedRow(facts)
     extras = b""
     if row.columns or row.images or row.inputs:
         # A table's columns may hold anything, so its row is looked up again. A text file's fit in JSON.
@@ -175,4 +179,4 @@ def _entry(source: DataSource, encoder: Encoder, number: int, record: Record) ->
             extras = json.dumps([row.columns, row.images, inputs]).encode()
     paths = tuple(filter(is_path, row.images))
     tokens = b"".join(document.input_ids.tobytes() + document.labels.tobytes() for document in row.documents)
-    return _Entry(facts, row_digest, tokens, (len(row.input_ids), len(row.rejected or ())), extras, paths)
+    return _CachedRow(facts, row_digest, tokens, (len(row.input_ids), len(row.rejected or ())), extras, paths)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
-from horizon.batch import IGNORED, Batch
+from horizon.data.batch import IGNORED, Batch
 from horizon.data.encode import Encoder
 from horizon.data.images import pixel_inputs
 from horizon.data.row import TOKEN_TYPES, Row, RowError, brief
@@ -18,7 +18,7 @@ Collator = Callable[[list[Any]], Mapping[str, Any]]
 
 
 def join(given: list[Row], processor: Any, pad_id: int, *, flat: bool, keep_mask: bool) -> Batch:
-    """Rows with images cannot be `flat`."""
+    """Rows with images or token types cannot be `flat`."""
     rows = [document for row in given for document in row.documents]
     lengths = [len(row) for row in rows]
     has_images = any(row.has_images for row in rows)

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from horizon.batch import IGNORED
 from horizon.config import TrainingArguments
 from horizon.data import images
+from horizon.data.batch import IGNORED
 from horizon.data.chat import ChatTemplate, TextRange
 from horizon.data.pairs import parse_pair
 from horizon.data.row import MAX_ROW_CHARACTERS, TOKEN_TYPES, Record, Row, RowError, digest

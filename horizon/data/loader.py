@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from horizon.config import TrainingArguments
+from horizon.config.arguments import packed_length
 from horizon.data.packing import best_fit
 from horizon.data.row import Row
 from horizon.data.rowsets import Rows, RowStream
@@ -23,12 +24,16 @@ Position = tuple[int, int]
 
 @dataclass
 class Step:
+    """The rows of one optimizer step."""
+
     micro_batches: list[list[Row]]
     """The user's micro-batches, for all ranks together."""
     ends_epoch: bool
 
 
 class Loader:
+    """Cuts a data set into steps, and knows its position in them."""
+
     def __init__(
         self, rows: Rows | RowStream, args: TrainingArguments, world_size: int = 1, train: bool = True
     ) -> None:
@@ -39,8 +44,7 @@ class Loader:
         self._multiple = self._batch_size * world_size if train and args.dataloader_drop_last else 1
         shuffled = train and args.train_sampling_strategy == "random" and (isinstance(rows, Rows) or rows.shuffled)
         self._seed = (args.seed if args.data_seed is None else args.data_seed) if shuffled else None
-        # A batch size counts pairs even with packing, which then only spares their padding.
-        self._capacity = args.max_length if args.packing and args.stage != "dpo" else None
+        self._capacity = packed_length(args)
         self._epochs, self._position = 0, (0, 0)
         self._steps: Iterator[tuple[Step, Position]] | None = None
         self._upcoming: tuple[Step, Position] | Exception | None = None
@@ -62,8 +66,8 @@ class Loader:
         """The micro-batches of a few steps that are like one rank's. A stream is not read for them."""
         pool = rows if isinstance(rows, Rows) else rows.first_rows
         size = args.per_device_train_batch_size
-        if args.packing and args.max_length and args.stage != "dpo":
-            size *= max(int(args.max_length / rows.lengths.mean()), 1)
+        if capacity := packed_length(args):
+            size *= max(int(capacity / rows.lengths.mean()), 1)
         places = np.random.default_rng(0).integers(len(pool), size=(count, args.gradient_accumulation_steps, size))
         return [[[pool[place] for place in batch] for batch in step] for step in places.tolist()]
 

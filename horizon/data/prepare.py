@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from horizon.batch import Batch
 from horizon.config import DatasetSpec, TrainingArguments
 from horizon.data import cache
+from horizon.data.batch import Batch
 from horizon.data.collate import Collator, join, with_collator
 from horizon.data.encode import CHAT, CUT, IMAGE_CUT, IMAGES, KEPT, NO_TARGET, UNUSED, Encoder
 from horizon.data.processor import configure
@@ -42,13 +42,13 @@ class Data:
         """The most tokens in one document. Where rows are not tokenised beforehand, `max_length` stands for it."""
         lengths = [
             int(rows.lengths.max()) if isinstance(rows, Rows) else self._args.max_length or int(rows.lengths.max())
-            for rows in self._sets
+            for rows in self.sets
         ]
         return max(lengths, default=0) or self._args.max_length or 0
 
     @property
     def has_images(self) -> bool:
-        return any(rows.facts[IMAGES] for rows in self._sets)
+        return any(rows.facts[IMAGES] for rows in self.sets)
 
     @property
     def stop_token_ids(self) -> list[int]:
@@ -76,10 +76,11 @@ class Data:
     @property
     def position_limit(self) -> float:
         """Padding must not reach past a learned table of positions."""
-        return getattr(self._encoder.config.get_text_config(), "max_position_embeddings", None) or math.inf
+        config = self._encoder.config.get_text_config()
+        return min(getattr(config, key, None) or math.inf for key in ("max_position_embeddings", "max_seq_len"))
 
     @property
-    def _sets(self) -> list[Rows | RowStream]:
+    def sets(self) -> list[Rows | RowStream]:
         return [rows for rows in (self.train, self.eval) if rows is not None]
 
     def _stored(

@@ -4,8 +4,8 @@ import itertools
 import re
 from typing import Any
 
-from horizon.batch import IGNORED
 from horizon.config import TrainingArguments
+from horizon.data.batch import IGNORED
 from horizon.data.prepare import counts
 from horizon.data.row import Row
 from horizon.data.rowsets import Rows, RowStream

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from horizon.batch import IGNORED
 from horizon.config import TrainingArguments
+from horizon.data.batch import IGNORED
 from horizon.data.row import TOKEN_TYPES, Row, RowError, brief
 from horizon.data.shapes import IMAGE_INPUTS, LABEL_MASKS
 

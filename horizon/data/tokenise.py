@@ -18,7 +18,7 @@ from horizon.config import TrainingArguments
 from horizon.data.row import Record
 from horizon.data.sources import DataSource
 from horizon.errors import HorizonError
-from horizon.machine import usable_cores
+from horizon.store.machine import usable_cores
 
 ROWS_PER_TASK = 64
 ROWS_BEFORE_FORKING = 1024

@@ -8,7 +8,7 @@ from typing import Any
 
 import pynvml
 
-from horizon.machine import usable_cores
+from horizon.store.machine import usable_cores
 
 _SYSFS = Path("/sys")
 

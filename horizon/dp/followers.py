@@ -21,7 +21,7 @@ import torch.distributed as dist
 
 from horizon.dp.launch import LOOPBACK, RENDEZVOUS_TIMEOUT, RankInfo
 from horizon.errors import HorizonError, UsageError
-from horizon.machine import usable_cores
+from horizon.store.machine import usable_cores
 
 _ORPHAN_SECONDS = 15
 

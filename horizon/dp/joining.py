@@ -19,7 +19,7 @@ from horizon.optim import Optimizer
 from horizon.plan import Hardware, Plan, Planner, Workload, detect_hardware
 from horizon.plan.ranks import RanksModel, Routes, rank_hardware
 from horizon.store import Layout, Store
-from horizon.stream import Streams
+from horizon.stream.streams import Streams
 from horizon.stream.transport import Transport
 
 logger = logging.getLogger(__name__)

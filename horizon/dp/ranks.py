@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from horizon.machine import usable_cores
 from horizon.optim import Optimizer
 from horizon.optim.gradients import DeviceGradientReader
 from horizon.optim.in_backward import OptimizerInBackward
@@ -15,11 +14,12 @@ from horizon.plan import Hardware, Plan, Planner, Workload
 from horizon.plan.memory import GradientPlace
 from horizon.plan.ranks import Routes
 from horizon.plan.storage import gradient_chunk_bytes
-from horizon.schedule import Schedule
 from horizon.store import Layout, Store
 from horizon.store.disk import DISK_THREADS, DiskStore
-from horizon.stream import Streams
+from horizon.store.machine import usable_cores
 from horizon.stream.held import HeldTransport, InBackwardTransport
+from horizon.stream.schedule import Schedule
+from horizon.stream.streams import Streams
 from horizon.stream.transport import Transport
 
 T = TypeVar("T")
@@ -129,6 +129,11 @@ class Ranks:
     def sum(self, *values: Any) -> list[Any]:
         """Each value's sum over the ranks, in their order."""
         return [sum(column) for column in zip(*self.gather(values), strict=True)]
+
+    def sum_by_name(self, values: dict[str, float]) -> dict[str, float]:
+        """The same where a rank may lack some names."""
+        parts = self.gather(values)
+        return {name: sum(each.get(name, 0) for each in parts) for part in parts for name in part}
 
     def all_equal(self, value: Any) -> bool:
         return all(other == value for other in self.gather(value))

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -21,15 +21,12 @@ from horizon.dp.group import Group
 from horizon.dp.sharing import SharedArena
 from horizon.dp.world import World
 from horizon.errors import HorizonError
+from horizon.model.template import Template
 from horizon.plan.ranks import HOST_SLOTS
 from horizon.store import Entry, Store, Unit
-from horizon.stream import Streams
 from horizon.stream.gradients import Gradients
-from horizon.stream.streams import Mark, Stream
+from horizon.stream.streams import Mark, Stream, Streams
 from horizon.stream.transfers import Transfer, Transfers
-
-if TYPE_CHECKING:
-    from horizon.model.template import Template
 
 _SLICE_ELEMENTS = 1 << 18
 """What one core sums at a time. Fixed, so that the norm does not depend on the number of cores."""
@@ -78,7 +75,7 @@ class ReducedGradients(Gradients):
 
     def __init__(
         self,
-        template: "Template",
+        template: Template,
         store: Store,
         streams: Streams,
         transfers: Transfers,

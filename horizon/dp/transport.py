@@ -10,7 +10,6 @@ next agreement, and all give the step up together.
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -18,18 +17,15 @@ from torch import Tensor
 
 from horizon.dp import reduction
 from horizon.dp.world import World
+from horizon.model.template import Template
 from horizon.plan.ranks import Routes
 from horizon.store import Store
 from horizon.store.layout import ALIGNMENT
-from horizon.stream import Streams
 from horizon.stream.gradients import Gradients
 from horizon.stream.pending import PendingUpdate
-from horizon.stream.streams import Mark
+from horizon.stream.streams import Mark, Streams
 from horizon.stream.transfers import Transfer, Transfers
 from horizon.stream.transport import Transport
-
-if TYPE_CHECKING:
-    from horizon.model.template import Template
 
 _FLAGS = 511
 """The flags in one agreement. All have one size, so that a rank which gives up need not know which comes next."""
@@ -100,7 +96,7 @@ class CollectiveTransport(Transport):
         return transfers.expect(Transfer(buffer, done, update))
 
     def gradients(
-        self, template: "Template", store: Store, streams: Streams, transfers: Transfers, update: PendingUpdate
+        self, template: Template, store: Store, streams: Streams, transfers: Transfers, update: PendingUpdate
     ) -> Gradients:
         return reduction.ReducedGradients(
             template, store, streams, transfers, self._world, self.on_any_rank, self._reducer

@@ -21,7 +21,7 @@ from horizon.dp.watchdog import Watchdog
 from horizon.errors import HorizonError, UsageError
 from horizon.plan import Hardware
 from horizon.plan.ranks import Topology
-from horizon.schedule import Schedule
+from horizon.stream.schedule import Schedule
 
 logger = logging.getLogger(__name__)
 

@@ -18,8 +18,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from horizon.config import TrainingArguments
-from horizon.errors import UsageError
-from horizon.model.repository import first_paragraph
+from horizon.errors import UsageError, first_paragraph
 from horizon.store import Store
 from horizon.store.files import SLICE_ELEMENTS, FileTensor, TensorGroup
 

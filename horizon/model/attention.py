@@ -36,8 +36,9 @@ _SHORT_TOKENS = 64
 class Documents:
     """Where the documents of a flat batch lie. It reaches attention through the model's keyword arguments."""
 
-    def __init__(self, lengths: list[int], device: torch.device) -> None:
-        self._lengths, self._device = lengths, device
+    def __init__(self, lengths: list[int], device: torch.device, *, each_alone: bool) -> None:
+        """With `each_alone` no two share a bucket, so that each draws the dropout masks of its own shape."""
+        self._lengths, self._device, self._each_alone = lengths, device, each_alone
         self.bounds = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32).to(device, non_blocking=True)
         self.longest = torch.empty(max(*lengths, 2), 0, device=device)
         """Only its length is read. The compiler would take an int for a constant, and can leave a size open."""
@@ -50,6 +51,7 @@ class Documents:
         lengths = np.array(self._lengths)
         starts = np.cumsum(lengths) - lengths
         levels = np.ceil(np.log(np.maximum(lengths / _SHORT_TOKENS, 1)) / np.log(_BUCKET_RATIO))
+        levels = np.arange(len(lengths)) if self._each_alone else levels
         tables, places, filled = [], np.empty(lengths.sum(), np.int64), 0
         for members in (np.flatnonzero(levels == level) for level in np.unique(levels)):
             columns = np.arange(lengths[members].max())

@@ -34,7 +34,7 @@ class Tree:
 
 
 class Call:
-    """Made and finished on the thread that runs the model's forward; run on the engine's."""
+    """One call of a block. The thread in the model's forward makes and finishes it, and the engine invokes it."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         arguments: dict[Any, Any] = dict([*enumerate(args), *kwargs.items()])
@@ -46,7 +46,9 @@ class Call:
         self._arguments, self.inputs = Tree.split(arguments | contents)
         self.has_side_outputs = bool(self._shared or self._collected)
 
-    def run(self, forward: Callable[[tuple[Any, ...], dict[str, Any]], Any], inputs: Sequence[Tensor]) -> list[Tensor]:
+    def invoke(
+        self, forward: Callable[[tuple[Any, ...], dict[str, Any]], Any], inputs: Sequence[Tensor]
+    ) -> list[Tensor]:
         """Call `forward` with `inputs` in place of the caller's tensors, and give every tensor that came out."""
         arguments = self._arguments.fill(inputs)
         before = {key: arguments[key] for key in self._shared}

@@ -1,5 +1,6 @@
 """What each site costs in operations and activation memory, estimated from the shapes of its weights."""
 
+import inspect
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ from horizon.model.units import Site, find_sites
 
 @dataclass(frozen=True)
 class BlockCost:
-    """For one token. Sizes are in elements of the compute dtype."""
+    """What a block costs for one token. Sizes are in elements of the compute dtype."""
 
     name: str
     flops: int
@@ -36,6 +37,8 @@ class BlockCost:
 
 @dataclass(frozen=True)
 class ModelCosts:
+    """What a model's blocks, attention and head cost for one token."""
+
     blocks: tuple[BlockCost, ...]
     hidden: int
     heads: int
@@ -47,8 +50,13 @@ class ModelCosts:
     eager_attention: bool
     """Whether attention makes a score for every pair of tokens."""
     frozen_head: bool
-    selective: bool
-    """Whether a block can keep some operators' outputs and recompute the others."""
+    separable: bool
+    """Whether a block can keep some operators' outputs and recompute the others, unless it is compiled in parts."""
+    shares_keys: bool
+    """Whether blocks pass keys and values to each other, so that each is compiled in parts."""
+
+    def selective(self, fused: bool) -> bool:
+        return self.separable and not (fused and self.shares_keys)
 
     def flops_per_token(self, row_tokens: float) -> float:
         """Of forward and backward, as MFU counts them: no recomputation, no untied input embedding, no tower."""
@@ -77,8 +85,8 @@ def model_costs(model: PreTrainedModel) -> ModelCosts:
     language_model = set(model.get_decoder().modules())
     blocks = [_block_cost(site, active, site.module not in language_model) for site in sites if site.kind == "block"]
     eager = config._attn_implementation.endswith("eager")
-    # Attention's output can be kept apart only where it comes from one fused operator. For dropout, see `Kernels.run`.
-    selective = all(block.dense for block in blocks) and not (eager or is_random(model.config) or has_dropout(model))
+    # Attention's output can be kept only if one fused operator gives it. For dropout, see `Kernels.call_block`.
+    separable = all(block.dense for block in blocks) and not (eager or is_random(model.config) or has_dropout(model))
     return ModelCosts(
         blocks=tuple(blocks),
         hidden=hidden,
@@ -89,7 +97,8 @@ def model_costs(model: PreTrainedModel) -> ModelCosts:
         tied=head.unit_name != head.name,
         eager_attention=eager,
         frozen_head=not head.module.weight.requires_grad,
-        selective=selective,
+        separable=separable,
+        shares_keys=any("shared_kv_states" in inspect.signature(site.module.forward).parameters for site in sites),
     )
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from horizon.batch import IGNORED
+from horizon.data.batch import IGNORED
 
 _Operation = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
@@ -51,6 +51,8 @@ class LogitsProbe(Tensor):
 
 @dataclass(frozen=True)
 class _Value:
+    """A probe among a recorded operation's arguments."""
+
     position: int
 
 
@@ -81,71 +83,80 @@ def log_probabilities_and_gradient(logits: Tensor, tokens: Tensor, weights: Tens
     return normalised.gather(1, tokens[:, None]).squeeze(1), gradient.to(logits.dtype)
 
 
+@dataclass
+class HeadInput:
+    """Where a micro-batch stands once the model's forward has returned."""
+
+    hidden: Tensor
+    probe: LogitsProbe
+    targets: Targets
+    router_loss: Tensor | None
+
+
 class Head:
-    """The model's linear head, whose weights the caller has bound."""
+    """The model's linear head, and the kernels that turn its logits into log-probabilities."""
 
     def __init__(self, linear: nn.Linear, fuse: Callable[[Any], Any]) -> None:
-        self._linear = linear
-        self._score = _for_any_length(log_probabilities, fuse)
-        self._score_with_gradient = _for_any_length(log_probabilities_and_gradient, fuse)
+        self.linear = linear
+        self.score = _for_any_length(log_probabilities, fuse)
+        self.score_with_gradient = _for_any_length(log_probabilities_and_gradient, fuse)
 
     def probe(self, hidden: Tensor) -> LogitsProbe:
-        return LogitsProbe.wrap(hidden.new_zeros(1, 1, self._linear.out_features), [])
+        return LogitsProbe.wrap(hidden.new_zeros(1, 1, self.linear.out_features), [])
+
+
+class HeadPass:
+    """One micro-batch at the head, whose weights are bound. `accumulator` gives the fp32 sum of a weight's gradient."""
+
+    def __init__(
+        self, head: Head, given: HeadInput, chunk_tokens: int, accumulator: Callable[[Tensor], Tensor]
+    ) -> None:
+        self._head, self._probe, self._accumulator, self.targets = head, given.probe, accumulator, given.targets
+        self._shape, self._rows = given.hidden.shape, given.hidden.detach().flatten(0, 1)
+        self._chunks = [
+            slice(start, start + chunk_tokens) for start in range(0, len(self.targets.tokens), chunk_tokens)
+        ]
 
     @torch.no_grad()
-    def forward(self, hidden: Tensor, probe: LogitsProbe, targets: Targets, chunk_tokens: int) -> Tensor:
+    def forward(self) -> Tensor:
         """The log-probability of each target."""
-        rows = hidden.flatten(0, 1)
-        result = torch.empty(len(targets.tokens), device=hidden.device)
-        for chunk in _chunks(len(result), chunk_tokens):
-            logits = probe.replay(self._logits(rows[targets.positions[chunk]]))[0]
-            result[chunk] = self._score(logits, targets.tokens[chunk])
+        result = torch.empty(len(self.targets.tokens), device=self._rows.device)
+        for chunk in self._chunks:
+            logits = self._probe.replay(self._head_output(self._rows[self.targets.positions[chunk]]))[0]
+            result[chunk] = self._head.score(logits, self.targets.tokens[chunk])
         return result
 
     @torch.no_grad()
-    def backward(
-        self,
-        hidden: Tensor,
-        probe: LogitsProbe,
-        targets: Targets,
-        chunk_tokens: int,
-        weights: Tensor,
-        accumulator: Callable[[Tensor], Tensor],
-    ) -> tuple[Tensor, Tensor]:
-        """Each target's log-probability, and the gradient for `hidden` of their sum under `weights`.
-
-        The head's own gradients are added to the fp32 tensors that `accumulator` gives.
-        """
-        weight, bias = self._linear.weight, self._linear.bias
-        rows = hidden.flatten(0, 1)
-        result = torch.empty_like(weights)
-        rows_gradient = torch.zeros_like(rows)
-        for chunk in _chunks(len(result), chunk_tokens):
-            inputs = rows[targets.positions[chunk]]
-            result[chunk], gradient = self._logits_gradient(inputs, probe, targets.tokens[chunk], weights[chunk])
+    def backward(self, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Each target's log-probability, and the hidden states' gradient of their sum under `weights`."""
+        weight, bias, targets = self._head.linear.weight, self._head.linear.bias, self.targets
+        result, rows_gradient = torch.empty_like(weights), torch.zeros_like(self._rows)
+        for chunk in self._chunks:
+            inputs = self._rows[targets.positions[chunk]]
+            result[chunk], gradient = self._logits_gradient(inputs, targets.tokens[chunk], weights[chunk])
             rows_gradient[targets.positions[chunk]] = gradient @ weight
             if weight.requires_grad:
-                _add_product(accumulator(weight), gradient.T, inputs)
+                _add_matmul(self._accumulator(weight), gradient.T, inputs)
             if bias is not None and bias.requires_grad:
-                accumulator(bias).add_(gradient.sum(0, dtype=torch.float32))
+                self._accumulator(bias).add_(gradient.sum(0, dtype=torch.float32))
             del gradient  # or it would still be held while the next chunk's logits are made
-        return result, rows_gradient.view_as(hidden)
+        return result, rows_gradient.view(self._shape)
 
-    def _logits(self, inputs: Tensor) -> Tensor:
-        return nn.functional.linear(inputs, self._linear.weight, self._linear.bias)[None]
+    def aligned(self, scores: Tensor) -> Tensor:
+        """From one value for each target to [rows, length], aligned with the labels and zero elsewhere."""
+        return scores.new_zeros(len(self._rows)).index_put((self.targets.positions + 1,), scores).view(self._shape[:-1])
 
-    def _logits_gradient(self, inputs: Tensor, probe: LogitsProbe, tokens: Tensor, weights: Tensor) -> Any:
-        raw = self._logits(inputs)
-        if not probe.operations:
-            return self._score_with_gradient(raw[0], tokens, weights)
+    def _head_output(self, inputs: Tensor) -> Tensor:
+        return nn.functional.linear(inputs, self._head.linear.weight, self._head.linear.bias)[None]
+
+    def _logits_gradient(self, inputs: Tensor, tokens: Tensor, weights: Tensor) -> Any:
+        raw = self._head_output(inputs)
+        if not self._probe.operations:
+            return self._head.score_with_gradient(raw[0], tokens, weights)
         with torch.enable_grad():
-            logits = probe.replay(raw.requires_grad_().clone())[0]  # a clone, since the model may work in place
-        result, gradient = self._score_with_gradient(logits, tokens, weights)
+            logits = self._probe.replay(raw.requires_grad_().clone())[0]  # a clone, since the model may work in place
+        result, gradient = self._head.score_with_gradient(logits, tokens, weights)
         return result, torch.autograd.grad(logits, raw, gradient)[0][0]
-
-
-def _chunks(count: int, size: int) -> list[slice]:
-    return [slice(start, start + size) for start in range(0, count, size)]
 
 
 def _for_any_length(function: Callable[..., Any], fuse: Callable[[Any], Any]) -> Callable[..., Any]:
@@ -162,7 +173,7 @@ def _for_any_length(function: Callable[..., Any], fuse: Callable[[Any], Any]) ->
     return call
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+def _add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
     if left.is_cuda and left.dtype != total.dtype:
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:

@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.attention.varlen  # registers its operator
@@ -13,7 +13,10 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from transformers.pytorch_utils import Conv1D
 
 from horizon.model.adapters import adapter_modules, is_adapted
-from horizon.schedule import Policy
+
+Policy = Literal["keep", "products", "attention", "recompute", "host"]
+"""What a block holds from forward to backward: everything; its input and the outputs of its matmuls and attention; its
+input and attention output; its input; or nothing, with the input in host memory."""
 
 _ATTENTION_OPERATORS = [
     torch.ops.aten._scaled_dot_product_cudnn_attention.default,
@@ -106,7 +109,7 @@ class Kernels:
     """Runs blocks and their parts, compiled or not. It changes only the modules it is given, never their classes."""
 
     def __init__(self, device: torch.device, *, fused: bool, random: bool) -> None:
-        self._can_fuse, self._random = fused, random
+        self.can_compile, self._random = fused, random
         self.compiles = fused
         """A short run turns this off."""
         self.dynamic_shapes = False
@@ -129,16 +132,16 @@ class Kernels:
         return lambda *args: (compiled() if self.compiles else function)(*args)
 
     def prepare_block(self, block: nn.Module) -> None:
-        if self._can_fuse and is_dense(block):
+        if self.can_compile and is_dense(block):
             self._whole.add(block)
-        elif self._can_fuse:
+        elif self.can_compile:
             self._fuse_parts(block)
         mlp = getattr(block, "mlp", None)
         if isinstance(mlp, nn.Module) and is_dense(mlp) and not self._random:
             self._mlps[block] = mlp
 
     def prepare_norm(self, norm: nn.Module) -> None:
-        if self._can_fuse:
+        if self.can_compile:
             norm.forward = functools.partial(self._part, norm)
 
     def tile_mlps(self, tokens: int) -> None:
@@ -149,7 +152,7 @@ class Kernels:
                 self._fuse_parts(block)
             mlp.forward = functools.partial(self._tiled, mlp, tokens)
 
-    def run(self, block: nn.Module, policy: Policy, side_outputs: bool, args: Any, kwargs: Any) -> Any:
+    def call_block(self, block: nn.Module, policy: Policy, side_outputs: bool, args: Any, kwargs: Any) -> Any:
         whole = self.compiles and block in self._whole and not side_outputs
         forward = self._compiled[_forward] if whole else _forward
         if whole and self.dynamic_shapes:

@@ -14,7 +14,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from horizon.batch import Batch
+from horizon.data.batch import Batch
 
 _decode: ContextVar[Callable[..., Any] | None] = ContextVar("decode", default=None)
 

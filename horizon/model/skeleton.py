@@ -52,6 +52,9 @@ def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype, *, trust_remote
             f"'{config.model_type}' is an encoder-decoder model, and Horizon trains causal language models"
         )
     options = {"dtype": dtype, "trust_remote_code": trust_remote_code}
+    has_sdpa = getattr(auto_class(config)._model_mapping.get(type(config), None), "_supports_sdpa", False)  # type: ignore[attr-defined]
+    if has_sdpa and "flash" in (config._attn_implementation or ""):
+        options["attn_implementation"] = "sdpa"  # The same mathematics, in a form that can take flat batches.
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # SDPA leaves the soft cap out.
     try:

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -12,16 +12,16 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from horizon.batch import Batch
+from horizon.data.batch import Batch
 from horizon.errors import UsageError
 from horizon.model import attention, traits
-from horizon.model.adapters import has_dropout
+from horizon.model.blueprint import Blueprint
 from horizon.model.calls import Call
-from horizon.model.head import Head, LogitsProbe, Targets
-from horizon.model.kernels import Kernels
+from horizon.model.fp8 import use_fp8
+from horizon.model.head import Head, HeadInput, LogitsProbe, Targets
+from horizon.model.kernels import Kernels, Policy
 from horizon.model.router import RouterLoss
 from horizon.model.units import RESIDENT, Site, find_sites
-from horizon.schedule import Policy, Schedule
 from horizon.store import Layout, Unit
 from horizon.store.views import views
 
@@ -30,17 +30,9 @@ Pause = Callable[[Site, Call], Any]
 
 
 @dataclass
-class HeadInput:
-    """Where a micro-batch stands once the model's forward has returned."""
-
-    hidden: Tensor
-    probe: LogitsProbe
-    targets: Targets
-    router_loss: Tensor | None
-
-
-@dataclass
 class _Pass:
+    """The forward pass that is running on this thread."""
+
     pause: Pause
     hidden: Tensor | None = None
 
@@ -49,20 +41,25 @@ _pass: ContextVar[_Pass] = ContextVar("pass")
 
 
 class Template:
-    """Takes over a skeleton. An unbound tensor is NaN throughout, so that no use of one can go unnoticed."""
+    """A model whose parameters point into a unit's buffer while that unit is bound, and are NaN otherwise.
 
-    def __init__(self, model: PreTrainedModel, layout: Layout, device: torch.device, *, fused: bool) -> None:
-        self.model, self.device = model, device
+    No use of an unbound one can therefore go unnoticed. Its embeddings and blocks pause when they are called.
+    """
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.model = model = blueprint.build_skeleton()
+        self.device, self.random, layout = blueprint.device, blueprint.random, blueprint.layout
+        if blueprint.args.fp8:
+            use_fp8(model)
         self.sites = find_sites(model)
         self.units = {unit.name: unit for unit in layout.units}
         self.resident = self.units[RESIDENT]
-        self._has_flat_kernel = attention.has_flat_kernel(model, device)
-        self.random = traits.is_random(model.config) or has_dropout(model)
-        """Whether a training pass draws random numbers."""
-        self.kernels = Kernels(device, fused=fused, random=self.random)
+        self._has_flat_kernel = attention.has_flat_kernel(model, self.device)
+        self._same_masks = blueprint.args.full_determinism and traits.drops_attention(model.config)
+        self.kernels = Kernels(self.device, fused=blueprint.fused, random=self.random)
         self.head = Head(self.sites[-1].module, self.kernels.fuse)  # type: ignore[arg-type]
         self._router_loss = RouterLoss(model) if traits.has_router_loss(model.config) else None
-        self._tensors = _replace_tensors(model, layout, device)
+        self._tensors = _replace_tensors(model, layout, self.device)
         self._unbound = {name: tensor.data for name, tensor in self._tensors.items()}
         self._versions: dict[str, int] = {}
         self.names = {tensor: name for name, tensor in self._tensors.items()}
@@ -89,20 +86,19 @@ class Template:
         # The model then adds its router loss to zero, with whichever coefficient and formula are its own.
         self.model.loss_function = lambda *args, **kwargs: torch.zeros((), device=self.device)
 
-    def prepare(self, schedule: Schedule) -> None:
-        """Set the kernels up for one step's batches."""
-        flat = any(batch.flat for wave in schedule.waves for batch in wave.batches)
-        self.kernels.dynamic_shapes = schedule.dynamic_shapes
+    def prepare(self, batches: Sequence[Batch], mlp_tokens: int | None, *, train: bool, compiled: bool) -> None:
+        """Set the model and its kernels up for one step."""
+        flat = any(batch.flat for batch in batches)
+        self.kernels.compiles = compiled and self.kernels.can_compile
+        self.kernels.dynamic_shapes = any(batch.shape_varies for batch in batches)
         self.kernels.graph_breaks = flat and not self._has_flat_kernel
         if flat:
             attention.enable_flat_batches(self.model)
-        if schedule.mlp_tokens:
-            self.kernels.tile_mlps(schedule.mlp_tokens)
-
-    def set_training(self, training: bool) -> None:
+        if mlp_tokens:
+            self.kernels.tile_mlps(mlp_tokens)
         # Setting every module's mode takes milliseconds, for which the GPU would idle between steps.
-        if any(module.training != training for module in self._modules):
-            self.model.train(training)
+        if any(module.training != train for module in self._modules):
+            self.model.train(train)
 
     def bind(self, unit: Unit, slot: Tensor) -> None:
         for entry, view in zip(unit.entries, views(unit.entries, slot), strict=True):
@@ -120,18 +116,20 @@ class Template:
             if self._tensors[entry.spec.name]._version != self._versions[entry.spec.name]:
                 raise self._refusal(f"its forward pass changes {entry.spec.name}")
 
-    def run(self, site: Site, policy: Policy, call: Call, inputs: list[Tensor]) -> list[Tensor]:
+    def call_site(self, site: Site, policy: Policy, call: Call, inputs: list[Tensor]) -> list[Tensor]:
         """Run a paused call, whose unit is bound."""
-        return call.run(functools.partial(self.kernels.run, site.module, policy, call.has_side_outputs), inputs)
+        return call.invoke(
+            functools.partial(self.kernels.call_block, site.module, policy, call.has_side_outputs), inputs
+        )
 
     def forward(self, batch: Batch, pause: Pause) -> HeadInput:
-        """Run the model's own forward on this thread, up to the head's matrix product."""
+        """Run the model's own forward on this thread, up to the head's matmul."""
         inputs = {key: self._to_device(value) for key, value in batch.inputs.items()}
         targets = Targets.of(batch.labels, self.device)
         if self._router_loss:
             inputs["labels"] = self._to_device(batch.labels)
         if batch.flat:
-            inputs["documents"] = attention.Documents(batch.lengths, self.device)
+            inputs["documents"] = attention.Documents(batch.lengths, self.device, each_alone=self._same_masks)
         current = _Pass(pause)
 
         def call_model() -> Any:

@@ -108,10 +108,9 @@ class Optimizer:
         """The unit's new weights, if the device has them already."""
         return self._new_weights.pop(unit, None)
 
-    @property
-    def finished_seconds(self) -> list[tuple[str, float, float]]:
-        """The name, start and end of each finished pass of the latest update. Each starts where the last ended."""
-        return self._queue.finished_seconds
+    def take_spans(self) -> list[tuple[str, str, float, float]]:
+        """The passes that have finished since the last call, for a trace."""
+        return [self._queue.spans.popleft() for _ in range(len(self._queue.spans))]
 
     def wait(self) -> None:
         """Return once the whole store is current. The caller may then change it, so no copy of it is kept."""

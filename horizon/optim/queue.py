@@ -28,7 +28,8 @@ class UpdateQueue:
         self._workers: list[Future[None]] = []
         self._started_seconds = 0.0
         self.done: dict[_UnitPass, Future[None]] = {}
-        self.finished_seconds: list[tuple[str, float, float]] = []
+        self.spans: deque[tuple[str, str, float, float]] = deque()
+        """The lane, name, start and end of each finished pass. Each starts where the last ended."""
 
     def start(self, jobs: list[Job]) -> None:
         """The last update must have been waited for."""
@@ -36,7 +37,7 @@ class UpdateQueue:
             (self._disk_jobs if job.chunk.on_disk else self._jobs).append(job)
         self._jobs_left = Counter((job.chunk.entry.unit_index, job.part == "moments") for job in jobs)
         self.done = {key: Future() for key in self._jobs_left}
-        self._started_seconds, self.finished_seconds = time.perf_counter(), []
+        self._started_seconds = time.perf_counter()
         queues = [self._disk_jobs] * min(DISK_THREADS, len(self._disk_jobs)) + [self._jobs] * self._cores
         self._workers = [self._pool.submit(self._work, queue) for queue in queues]
 
@@ -78,8 +79,8 @@ class UpdateQueue:
             self._jobs_left[key] -= 1
             if not self._jobs_left[key] and not self.done[key].done():
                 name = self._units[key[0]].name + " moments" * key[1]
-                start_seconds = self.finished_seconds[-1][2] if self.finished_seconds else self._started_seconds
-                self.finished_seconds.append((name, start_seconds, time.perf_counter()))
+                start_seconds, self._started_seconds = self._started_seconds, time.perf_counter()
+                self.spans.append(("update", name, start_seconds, self._started_seconds))
                 self.done[key].set_result(None)
 
     def _fail(self, error: BaseException) -> None:

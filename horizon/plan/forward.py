@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from horizon.batch import Batch
+from horizon.data.batch import Batch
 from horizon.plan.memory import MemoryModel, Plan, WaveShape
 from horizon.plan.workload import Workload
-from horizon.schedule import Schedule, Wave, into_waves
+from horizon.stream.schedule import Schedule, Wave, into_waves
 
 _GPU_TOKENS, _CPU_TOKENS = (16384, 4096), (2048, 256)
 """The largest batch and the largest chunk of logits. Larger ones are no faster."""
@@ -34,7 +34,7 @@ class ForwardPlanner:
         shape = WaveShape(plan.wave_tokens, plan.batch_tokens, workload.row_tokens)
         return self._memory.forward_bytes(plan, shape) <= plan.usable_bytes
 
-    def schedule(self, plan: Plan, batches: Sequence[Batch], *, least_waves: int = 0) -> Schedule:
+    def schedule(self, plan: Plan, batches: Sequence[Batch], least_waves: int) -> Schedule:
         groups = into_waves(batches, plan.wave_tokens, plan.wave_tokens)
         needed_bytes = max((self._memory.forward_bytes(plan, WaveShape.of(group)) for group in groups), default=0)
         waves = [Wave(group) for group in groups] + [Wave([]) for _ in range(least_waves - len(groups))]

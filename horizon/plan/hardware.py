@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from horizon.config import Offload
-from horizon.machine import available_host_bytes, usable_cores
+from horizon.store.machine import available_host_bytes, usable_cores
 from horizon.store.scratch import free_bytes as free_disk_bytes
 
 GIB = 1 << 30

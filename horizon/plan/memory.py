@@ -3,14 +3,13 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
-from horizon.batch import Batch
-from horizon.schedule import MAX_WAITING_BATCHES, Policy
+from horizon.data.batch import Batch
+from horizon.model.costs import BlockCost, ModelCosts
+from horizon.model.kernels import Policy
 from horizon.store import Layout, Unit
-
-if TYPE_CHECKING:
-    from horizon.model.costs import BlockCost, ModelCosts
+from horizon.stream.schedule import MAX_WAITING_BATCHES
 
 USABLE_SHARE = 0.94
 """Of the device budget. The rest is for the allocator's fragments and the model's error."""
@@ -72,7 +71,7 @@ class Plan:
     gradients: GradientPlace = "host"
     disk_state_bytes: int = 0
     policies: tuple[Policy, ...] = ()
-    """If set, blocks take no others. Each is a graph to compile, and a step of a rare size should not add one."""
+    """If set, blocks take others only to fit. Each is a graph to compile, which a rare step should not add."""
 
     @property
     def usable_bytes(self) -> int:
@@ -93,7 +92,7 @@ class Plan:
 
 
 class MemoryModel:
-    def __init__(self, costs: "ModelCosts", layout: Layout, *, element_bytes: int, fused: bool, on_gpu: bool) -> None:
+    def __init__(self, costs: ModelCosts, layout: Layout, *, element_bytes: int, fused: bool, on_gpu: bool) -> None:
         self.costs, self.element_bytes, self.fused = costs, element_bytes, fused
         self._adds_at_once = on_gpu
         self.units = {unit.name: unit for unit in layout.units}
@@ -120,14 +119,14 @@ class MemoryModel:
     def ahead_of(self, plan: Plan) -> list[Unit]:
         return self.ahead_candidates[: plan.ahead_units]
 
-    def kept_bytes(self, block: "BlockCost", row_tokens: int, *, tiled: bool = False) -> float:
+    def kept_bytes(self, block: BlockCost, row_tokens: int, *, tiled: bool = False) -> float:
         """For each token, with everything kept."""
         elements = (block.kept - tiled * block.kept_in_mlp) * (1.0 if self.fused else _UNFUSED_FACTOR)
         # Eager attention saves its scores in fp32 and twice more in the compute dtype.
         scores = self.costs.eager_attention * self.costs.heads * row_tokens * (4 + 2 * self.element_bytes)
         return elements * self.element_bytes + scores
 
-    def saved_bytes(self, block: "BlockCost", policy: Policy, row_tokens: int) -> float:
+    def saved_bytes(self, block: BlockCost, policy: Policy, row_tokens: int) -> float:
         """For each token, from the block's forward to its backward."""
         if policy == "keep":
             return self.kept_bytes(block, row_tokens)
@@ -225,7 +224,7 @@ class MemoryModel:
         copies = self._ahead_state_bytes(ahead) + sum(unit.weight_bytes + unit.gradient_bytes for unit in ahead)
         return self._input_bytes(shape) + own + copies + self._gradients_bytes(plan, shape, 0, self._blocks_sums)
 
-    def _working_bytes(self, plan: Plan, shape: WaveShape, block: "BlockCost", policy: Policy) -> float:
+    def _working_bytes(self, plan: Plan, shape: WaveShape, block: BlockCost, policy: Policy) -> float:
         """What one micro-batch adds during the block's backward."""
         tiled = plan.mlp_tokens is not None
         kept = self.kept_bytes(block, shape.row_tokens, tiled=tiled) * shape.batch_tokens

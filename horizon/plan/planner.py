@@ -6,24 +6,23 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
-from horizon.batch import Batch
-from horizon.errors import UsageError
+from horizon.data.batch import Batch
+from horizon.model.blueprint import Blueprint
+from horizon.model.kernels import Policy
 from horizon.plan.forward import ForwardPlanner
 from horizon.plan.hardware import Hardware
-from horizon.plan.memory import USABLE_SHARE, GradientPlace, MemoryModel, Plan, WaveShape
-from horizon.plan.refusal import explain
+from horizon.plan.memory import GradientPlace, MemoryModel, Plan, WaveShape
 from horizon.plan.storage import Storage
 from horizon.plan.timing import StepTime, TimeModel
 from horizon.plan.workload import Mix, Workload
-from horizon.schedule import MAX_WAVE_BATCHES, Policy, Schedule, Wave, into_waves
 from horizon.store import Layout
-
-if TYPE_CHECKING:
-    from horizon.model.costs import ModelCosts
+from horizon.store.machine import can_compile
+from horizon.stream.schedule import MAX_WAVE_BATCHES, Schedule, Wave, into_waves
 
 _MLP_TILE_TOKENS = 8192
+MOST_ROUNDED_WAVES = 16
+"""A sum that is rounded to bf16 after each wave drifts with the root of their number: by about 0.5% at this many."""
 _FLAT_BATCH_FACTOR = 4
 _SMALL_SHARE = 0.04
 """If the largest chunk of logits takes less of the budget than this, smaller ones are not worth the search."""
@@ -39,6 +38,8 @@ _LADDER: tuple[Policy, ...] = ("host", "recompute", "attention", "products", "ke
 
 @dataclass(frozen=True)
 class Estimate:
+    """What a plan is predicted to take."""
+
     device_bytes: int
     host_bytes: int
     time: StepTime
@@ -46,41 +47,37 @@ class Estimate:
 
 
 class Planner:
+    """Searches the plans for one model on one machine, by the models of their memory and their time."""
+
     def __init__(
         self,
-        costs: "ModelCosts",
-        layout: Layout,
+        blueprint: Blueprint,
         hardware: Hardware,
         *,
-        bf16: bool,
-        fused: bool,
-        activations: str = "auto",
-        fp8: bool = False,
-        clips: bool = True,
-        triton: bool = True,
+        compiled: bool = True,
+        layout: Layout | None = None,
+        clips: bool | None = None,
     ) -> None:
-        """`triton` says whether Triton kernels can run, which they can without `fused` blocks too."""
-        self.costs, self.layout, self.hardware = costs, layout, hardware
-        # With several ranks, none has a whole gradient.
-        self._updates_ahead = hardware.on_gpu and triton and not hardware.shares_store
-        self.clips, self.storage = clips, Storage(layout, hardware, clips=clips)
-        self.options = {"bf16": bf16, "fused": fused, "activations": activations, "fp8": fp8, "triton": triton}
-        self._stash_on_disk = activations == "disk"
-        activations = "host" if self._stash_on_disk else activations
-        element_bytes = 2 if bf16 else 4
+        """`layout` and `clips` replace the recipe's, to find out what else would fit."""
+        self.blueprint, self.hardware, self.fused = blueprint, hardware, blueprint.fused and compiled
+        self.costs, self.layout = costs, layout = blueprint.costs, layout or blueprint.layout
+        self.clips = bool(blueprint.args.max_grad_norm) if clips is None else clips
+        self.storage = Storage(layout, hardware, clips=self.clips)
+        # Its kernel needs Triton. With several ranks, none has a whole gradient.
+        self._updates_ahead = hardware.on_gpu and can_compile() and not hardware.shares_store
+        self._stash_on_disk = blueprint.args.offload.activations == "disk"
+        activations = "host" if self._stash_on_disk else blueprint.args.offload.activations
+        element_bytes, fused, fp8 = 2 if blueprint.bf16 else 4, self.fused, blueprint.args.fp8
         self.memory = MemoryModel(costs, layout, element_bytes=element_bytes, fused=fused, on_gpu=hardware.on_gpu)
         self.forward = ForwardPlanner(self.memory, on_gpu=hardware.on_gpu)
         self.time = TimeModel(costs, layout, hardware, element_bytes, fp8=fp8, fused=fused)
-        # Only compiled code is sure to leave a product's output as it is. Adapters can make them outweigh the rest.
+        # Only compiled code is sure not to overwrite a matmul's output. With adapters they can outweigh all the rest.
         lighter = all(self.memory.saved_bytes(b, "products", 0) < self.memory.kept_bytes(b, 0) for b in costs.blocks)
-        possible = {"attention": costs.selective, "products": costs.selective and fused and lighter}
+        possible = {"attention": costs.selective(fused), "products": costs.selective(fused) and fused and lighter}
         automatic = [policy for policy in _LADDER if possible.get(policy, True)]
         self._ladder = automatic if activations == "auto" else [policy for policy in _LADDER if policy == activations]
         self._wave_estimate = functools.cache(self._estimate_wave)
         self._filled = functools.lru_cache(4096)(self._fill)
-
-    def variant(self, layout: Layout, hardware: Hardware, clips: bool) -> "Planner":
-        return Planner(self.costs, layout, hardware, clips=clips, **self.options)  # type: ignore[arg-type]
 
     @property
     def budget_bytes(self) -> int:
@@ -91,17 +88,10 @@ class Planner:
         spare_bytes = max(host_bytes - self.storage.whole_bytes, (host_bytes - self.storage.least_bytes) // 2, 1)
         return 1 << spare_bytes.bit_length() - 1
 
-    def choose(self, workload: Workload, budget_bytes: int | None = None, placed: Plan | None = None) -> Plan:
-        """The plan with the shortest predicted step, or a refusal that says what is missing."""
-        plan = self.search(workload, budget_bytes, placed)
-        if refusal := self.refusal(plan, workload):
-            raise refusal
-        return plan
-
     def search(self, workload: Workload, budget_bytes: int | None = None, placed: Plan | None = None) -> Plan:
         """The fastest plan that fits. If none does, the one that comes nearest. It keeps the store of `placed`."""
         plan = self._fastest(workload, budget_bytes, placed)
-        return replace(plan, policies=self._needed_policies(plan, workload)) if self.memory.fused else plan
+        return replace(plan, policies=self._needed_policies(plan, workload)) if self.fused else plan
 
     def _needed_policies(self, plan: Plan, workload: Workload) -> tuple[Policy, ...]:
         """Those of the median step, and the lowest that any step needs."""
@@ -132,10 +122,10 @@ class Planner:
             return min(self._overlapped(ranked[0], ranked, ahead=bool(placed.ahead_units)), key=rank)
         ranked = sorted(self._placed(plans, "host", workload), key=rank)
         best = ranked[0]
-        if not self.clips or best.disk_state_bytes or not self.fits(best, self.estimate(best, workload)):
+        if not self.clips or best.disk_state_bytes or not self.fits(best, workload):
             others = (plan for place in self.storage.other_places for plan in self._placed(plans, place, workload))
             other = min([best, *others], key=rank)
-            best = other if not self.clips or self.fits(other, self.estimate(other, workload)) else best
+            best = other if not self.clips or self.fits(other, workload) else best
         return min(self._overlapped(best, ranked, ahead=self._updates_ahead), key=rank)
 
     def _overlapped(self, best: Plan, ranked: Sequence[Plan], *, ahead: bool) -> Iterator[Plan]:
@@ -166,19 +156,17 @@ class Planner:
 
     def _valid(self, plans: Iterable[Plan], workload: Workload) -> Iterator[Plan]:
         for plan in plans:
-            # A ring has no place for partial gradients.
+            # Between waves, a gradient that is not held waits in bf16, and a ring has no place for it.
             partial = plan.first_wave_tokens < workload.step_tokens and not plan.hold_gradients
-            if not (partial and plan.gradients == "ring"):
+            later_waves = (workload.high_step - plan.first_wave_tokens) / plan.wave_tokens
+            drifts = self.blueprint.bf16 and later_waves >= MOST_ROUNDED_WAVES
+            if not (partial and (plan.gradients == "ring" or drifts)):
                 yield plan
 
-    def refusal(self, plan: Plan, workload: Workload) -> UsageError | None:
-        return None if self.fits(plan, self.estimate(plan, workload)) else UsageError(explain(self, plan, workload))
-
-    def still_fits(self, plan: Plan, workload: Workload) -> bool:
+    def allows(self, plan: Plan, workload: Workload) -> bool:
         """Whether a plan recorded by an earlier run suits this machine and these settings."""
-        allowed = (self._updates_ahead or not plan.ahead_units) and any(self._valid([plan], workload))
-        estimate = self.estimate(plan, workload)
-        return allowed and estimate.device_bytes <= USABLE_SHARE * self.budget_bytes and self.fits(plan, estimate)
+        valid = (self._updates_ahead or not plan.ahead_units) and any(self._valid([plan], workload))
+        return valid and set(plan.policies) <= set(self._ladder) and self.fits(plan, workload)
 
     def estimate(self, plan: Plan, workload: Workload) -> Estimate:
         """The memory of the largest step, and the mean time of the usual ones."""
@@ -266,7 +254,7 @@ class Planner:
         """Raise the blocks a rung at a time while the wave fits, from the last, which backward frees first."""
         count = len(self.costs.blocks)
         # Tiled blocks are compiled in parts, which keep nothing selectively.
-        whole = not (plan.mlp_tokens and self.memory.fused) or len(self._ladder) == 1
+        whole = not (plan.mlp_tokens and self.fused) or len(self._ladder) == 1
         ladder = [rung for rung in plan.policies or self._ladder if whole or rung not in ("attention", "products")]
         steps = [(ladder[0], ladder[0], 0)]
         steps += [(*pair, raised) for pair in itertools.pairwise(ladder) for raised in range(1, count + 1)]
@@ -282,15 +270,18 @@ class Planner:
             middle = (low + high + 1) // 2
             fits = self.memory.device_bytes(plan, shape, at(middle)) + tables_bytes <= plan.usable_bytes
             low, high = (middle, high) if fits else (low, middle - 1)
-        return at(low), self.memory.device_bytes(plan, shape, at(low))
+        if (device_bytes := self.memory.device_bytes(plan, shape, at(low))) > plan.usable_bytes and plan.policies:
+            # A collator or a stream gave a larger batch than was planned for. Compiling again is better than failing.
+            return self._fill(replace(plan, policies=()), shape)
+        return at(low), device_bytes
 
     def _candidates(self, workload: Workload, budget_bytes: int) -> Iterator[Plan]:
         step, row, mix = workload.step_tokens, workload.row_tokens, workload.mix
         largest, head_sizes = (16384, [4096, 1024, 256]) if self.hardware.on_gpu else (2048, [256])
-        if 4 * head_sizes[0] * self.costs.vocabulary * (1 if self.memory.fused else 5) < _SMALL_SHARE * budget_bytes:
+        if 4 * head_sizes[0] * self.costs.vocabulary * (1 if self.fused else 5) < _SMALL_SHARE * budget_bytes:
             del head_sizes[1:]
         least = workload.fixed_batch_tokens or min(step, row * workload.sides)
-        high = min(step, max(mix.high_step, least)) if mix else step
+        high = min(step, max(workload.high_step, least))
         # Rows of unequal length cannot be cut evenly, and a whole step in one batch needs no sum of gradients.
         limits = [largest >> halvings for halvings in range(6)] + [_FLAT_BATCH_FACTOR * largest] * bool(mix)
         fixed = workload.fixed_batch_tokens and not workload.joins_batches
@@ -307,6 +298,7 @@ class Planner:
             for (first, later, hold), tile in itertools.product(dict.fromkeys(layouts), tiles):
                 yield Plan(budget_bytes, batch, first, later, hold, head, tile)
 
-    def fits(self, plan: Plan, estimate: Estimate) -> bool:
+    def fits(self, plan: Plan, workload: Workload) -> bool:
+        estimate = self.estimate(plan, workload)
         on_host = estimate.host_bytes <= self.hardware.host_bytes and estimate.disk_bytes <= self.hardware.disk_bytes
         return on_host and estimate.device_bytes <= plan.usable_bytes

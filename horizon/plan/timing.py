@@ -2,16 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from horizon.data.batch import LONG_ROW_TOKENS
+from horizon.model.costs import ModelCosts
+from horizon.model.kernels import Policy
 from horizon.plan.hardware import Hardware
 from horizon.plan.memory import AHEAD_STATE_BYTES, Plan, WaveShape
 from horizon.plan.workload import Mix
-from horizon.schedule import LONG_ROW_TOKENS, Policy
 from horizon.store import Layout, Unit
-
-if TYPE_CHECKING:
-    from horizon.model.costs import ModelCosts
 
 _LAUNCH_SECONDS = 2e-3
 """Python's time for one call of one compiled block, below which a faster GPU gains nothing."""
@@ -68,7 +66,7 @@ class StepTime:
 
 class TimeModel:
     def __init__(
-        self, costs: "ModelCosts", layout: Layout, hardware: Hardware, element_bytes: int, *, fp8: bool, fused: bool
+        self, costs: ModelCosts, layout: Layout, hardware: Hardware, element_bytes: int, *, fp8: bool, fused: bool
     ) -> None:
         self._costs, self._layout, self._hardware, self._element_bytes = costs, layout, hardware, element_bytes
         self._units = {unit.name: unit for unit in layout.units}
@@ -76,6 +74,8 @@ class TimeModel:
         self.updates_per_second = hardware.updates_per_second or typical
         self._block_flops = hardware.flops * (_FP8_SPEED_UP if fp8 else 1)
         self._launch_seconds = _LAUNCH_SECONDS * (1 if fused else UNFUSED_SLOWDOWN)
+        self._recomputes_all = fused and not costs.selective(fused)
+        """Whether recomputation repeats a block's compiled graphs whole, and so can leave nothing out."""
         self._unfused = UNFUSED_SLOWDOWN if hardware.on_gpu and not fused else 1
 
     def update_seconds(self, plan: Plan, ahead: Sequence[Unit] = ()) -> tuple[float, float]:
@@ -109,6 +109,8 @@ class TimeModel:
             projections, last = block.flops * seconds_per_flop, block.last_projection_flops * seconds_per_flop
             again = {"keep": 0, "products": _ELEMENTWISE_SHARE * projections}.get(policy, projections - last)
             again += attention * (policy in ("recompute", "host"))
+            if self._recomputes_all and policy != "keep":
+                again = projections + attention
             # Tiles are recomputed, whatever the block keeps.
             again += 2 * last * (plan.mlp_tokens is not None)
             # Each micro-batch adds its gradient to an fp32 sum, and the last is rounded.

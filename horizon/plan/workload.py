@@ -45,6 +45,10 @@ class Workload:
         return self.mix.usual_steps if self.mix else (self.step_tokens,)
 
     @property
+    def high_step(self) -> int:
+        return self.mix.high_step if self.mix else self.step_tokens
+
+    @property
     def usual_step(self) -> int:
         return round(sum(self.usual_steps) / len(self.usual_steps))
 

@@ -7,7 +7,7 @@ from html import escape
 
 import numpy as np
 
-from horizon.monitor.console import printable
+from horizon.train.console import printable
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 58, 520, 10, 214
 _COLUMNS = 231

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from horizon.machine import usable_cores
+from horizon.store.machine import usable_cores
 
 logger = logging.getLogger(__name__)
 

@@ -6,19 +6,24 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from horizon.batch import Batch
-from horizon.schedule import MAX_WAVE_BATCHES, Policy, Schedule, Wave
+from horizon.config import Offload
+from horizon.data.batch import Batch
+from horizon.model.head import HeadPass
+from horizon.model.kernels import Policy
+from horizon.model.losses import HeadLoss
+from horizon.model.template import Template
+from horizon.model.units import Site
 from horizon.store import Store, Unit, UnitCopy
 from horizon.stream.ahead import StatePrefetch
 from horizon.stream.disk_stash import DiskStash
 from horizon.stream.graphs import Graph
-from horizon.stream.pending import PendingUpdate
+from horizon.stream.pending import NoUpdate, PendingUpdate
+from horizon.stream.schedule import MAX_WAVE_BATCHES, Schedule, Wave
 from horizon.stream.slots import Slots
 from horizon.stream.stash import Stash, StashedInput
 from horizon.stream.streams import Streams
@@ -27,28 +32,24 @@ from horizon.stream.timeline import Span
 from horizon.stream.transfers import Transfers
 from horizon.stream.transport import Transport
 
-if TYPE_CHECKING:
-    from horizon.model.template import Template
-    from horizon.model.units import Site
-
-Objective = float | Callable[[Tensor, Batch], Tensor]
-"""A micro-batch's share of the loss: a weight on each target's negative log-probability, or any function of the
-log-probabilities. Those are [rows, length], aligned with the labels, and zero where there is no target."""
-
 
 @dataclass
 class StepResult:
+    """What one rank's pass over a step's batches gives."""
+
+    batches: list[Batch]
     loss: float
-    """The objective and any router loss, summed over the micro-batches."""
+    """The head's loss and any router loss, summed over the batches."""
+    metrics: dict[str, float]
     gradient_norm: float
     touched: set[str]
     """The tensors that got a gradient, which is now in the store."""
     log_probabilities: list[Tensor]
-    """For each micro-batch, on the device, as an `Objective` receives them."""
+    """For each batch, on the device: see `HeadOutput`."""
     spans: list[Span]
-    held: dict[Unit, Tensor] = field(default_factory=dict)
+    held: dict[Unit, Tensor]
     """The gradients that are on the device instead."""
-    copies: dict[Unit, UnitCopy] = field(default_factory=dict)
+    copies: dict[Unit, UnitCopy]
     """For the schedule's `ahead_units`."""
 
 
@@ -56,7 +57,7 @@ class StepResult:
 class _Visit:
     """The calls that were served while a unit was bound, which backward retraces."""
 
-    site: "Site"
+    site: Site
     unit: Unit
     calls: list[tuple[Task, Graph]] = field(default_factory=list)
 
@@ -66,41 +67,29 @@ class _Visit:
 
 
 class Engine:
+    """Carries out schedules on one template and its store. It owns the streams and the micro-batches' threads."""
+
     def __init__(
-        self,
-        template: "Template",
-        store: Store,
-        streams: Streams,
-        update: PendingUpdate,
-        transport: Transport,
+        self, template: Template, store: Store, offload: Offload, new_transport: Callable[[Streams], Transport]
     ) -> None:
-        self.template, self.store, self.streams, self.update, self.transport = (
-            template,
-            store,
-            streams,
-            update,
-            transport,
-        )
-        self.stash: Stash | DiskStash = Stash(streams.device)
+        self.template, self.store, device = template, store, template.device
+        self.streams = Streams(device, synchronous=offload.synchronous)
+        self.transport = new_transport(self.streams)
+        self.update: PendingUpdate = NoUpdate()
+        disk_path = offload.disk_path if offload.activations == "disk" else None
+        self.stash = DiskStash(device, disk_path) if disk_path else Stash(device)
         self.threads = ThreadPoolExecutor(MAX_WAVE_BATCHES, "horizon-batch")
 
-    def run(
+    def execute(
         self,
         schedule: Schedule,
-        objective: Objective,
-        *,
-        train: bool,
-        seed: Sequence[int] = (0,),
-        meanwhile: Callable[[], object] = lambda: None,
+        loss: HeadLoss,
+        seed: Sequence[int] = (),
+        meanwhile: Callable[[], object] | None = None,
     ) -> StepResult:
-        """One step's forward pass and, if `train`, its backward. It changes no weights, so it can be tried again.
-
-        `meanwhile` is called once all kernels are launched, while the device is still working through them.
-        """
-        self.template.set_training(train)
-        self.template.prepare(schedule)
-        with torch.set_grad_enabled(train), torch.autograd.set_multithreading_enabled(False), self.transport.attempt():
-            return _Step(self, schedule, objective, train, seed).run(meanwhile)
+        """Forward, and backward too if gradients are on."""
+        with self.transport.attempt():
+            return _Execution(self, schedule, loss, seed).all_waves(meanwhile)
 
     def close(self) -> None:
         self.threads.shutdown()
@@ -113,24 +102,23 @@ def batch_seed(seed: Sequence[int], batch_index: int) -> int:
     return int(np.random.SeedSequence([*seed, batch_index]).generate_state(1)[0])
 
 
-class _Step:
-    def __init__(self, engine: Engine, schedule: Schedule, objective: Objective, train: bool, seed: Sequence[int]):
-        self.engine, self.schedule, self.objective, self.train, self.seed = engine, schedule, objective, train, seed
+class _Execution:
+    """One execution of a schedule, with the slots, transfers and gradient sums that last as long as it does."""
+
+    def __init__(self, engine: Engine, schedule: Schedule, loss: HeadLoss, seed: Sequence[int]) -> None:
+        self.engine, self.schedule, self.loss, self.seed = engine, schedule, loss, seed
         self.template, self.streams, self.transport = engine.template, engine.streams, engine.transport
-        self.transfers = Transfers(self.streams)
-        self.slots = Slots(
-            self.template, engine.store, self.transfers, engine.update, schedule.cached_units, self.transport
-        )
-        self.gradients = self.transport.gradients(
-            self.template, engine.store, self.streams, self.transfers, engine.update
-        )
+        self.train, self.transfers = torch.is_grad_enabled(), Transfers(self.streams)
+        store, update = engine.store, engine.update
+        self.slots = Slots(self.template, store, self.transfers, update, schedule.cached_units, self.transport)
+        self.gradients = self.transport.gradients(self.template, store, self.streams, self.transfers, update)
         ahead = [self.template.units[name] for name in schedule.ahead_units]
-        self.ahead = StatePrefetch(ahead, engine.store, self.transfers, engine.update)
+        self.ahead = StatePrefetch(ahead, store, self.transfers, update)
         self.losses: list[Tensor] = []
         self.log_probabilities: dict[Task, Tensor] = {}
         self.tasks: list[Task] = []
 
-    def run(self, meanwhile: Callable[[], object]) -> StepResult:
+    def all_waves(self, meanwhile: Callable[[], object] | None) -> StepResult:
         with self._resident_unit():
             for wave in self.schedule.waves:
                 visits = self._forward(wave)
@@ -144,13 +132,14 @@ class _Step:
             copies = self.ahead.collect(self.slots, self.gradients)
             self.slots.release_all()
             self.transfers.finish_drains()
-            meanwhile()
-            self.streams.timeline.read()
+            if meanwhile:
+                meanwhile()
             self.streams.compute.finish()
         loss = float(torch.stack(self.losses).double().sum()) if self.losses else 0.0
         scores = [self.log_probabilities[task] for task in self.tasks]
         gradients, spans = self.gradients, self.streams.timeline.collect()
-        return StepResult(loss, gradients.norm(), gradients.touched, scores, spans, gradients.held, copies)
+        summary = self.schedule.batches, loss, self.loss.take_metrics(), gradients.norm(), gradients.touched
+        return StepResult(*summary, scores, spans, gradients.held, copies)
 
     @contextmanager
     def _resident_unit(self) -> Iterator[None]:
@@ -165,6 +154,7 @@ class _Step:
                 task.cancel()
             self.streams.settle()
             self.streams.timeline.clear()
+            self.loss.take_metrics()
             for unit in self.template.units.values():
                 self.template.unbind(unit)
             raise
@@ -173,9 +163,9 @@ class _Step:
 
     def _forward(self, wave: Wave) -> list[_Visit]:
         self.engine.stash.reset()
-        first, numbers = len(self.tasks), self.schedule.batch_numbers
+        first = len(self.tasks)
         for batch in wave.batches:
-            seed = batch_seed(self.seed, numbers[len(self.tasks)] if numbers else len(self.tasks))
+            seed = batch_seed(self.seed, len(self.tasks) if batch.number is None else batch.number)
             self.tasks.append(Task(self.template, batch, seed, self.engine.threads, train=self.train))
         tasks, sites, visits = self.tasks[first:], self.template.sites, []
         for task in tasks:
@@ -188,7 +178,7 @@ class _Step:
             visit = _Visit(sites[index], self.template.units[sites[index].unit_name])
             self._stage([*sites[index:], *(reversed(sites[1:-1]) if self.train else ())])
             self.slots.bind(visit.unit)
-            policy = wave.policies.get(visit.site.name, "recompute") if visit.site.kind == "block" else "keep"
+            policy = wave.policy_of(visit.site)
             with self.streams.timeline.work("compute", f"forward {visit.site.name}"):
                 for task in (task for position, task in waiting if position == index):
                     task.resume(self._score(task) if visit.site.kind == "head" else self._call(task, visit, policy))
@@ -197,7 +187,7 @@ class _Step:
         retraced = self.transport.on_any_rank([bool(visit.calls) or visit.site.kind == "head" for visit in visits])
         return list(itertools.compress(visits, retraced))
 
-    def _stage(self, sites: Sequence["Site"]) -> None:
+    def _stage(self, sites: Sequence[Site]) -> None:
         """Double buffering: the unit that runs now, and the next one."""
         self.slots.stage([self.template.units[site.unit_name] for site in sites[:2]])
 
@@ -208,8 +198,8 @@ class _Step:
         if policy == "host" and self.train:
             hidden = next(tensor for tensor in graph.inputs if tensor.is_floating_point())
             graph.stashed = StashedInput(f"{site.name} input", hidden, self.transfers)
-        run = functools.partial(self.template.run, site, policy, call)
-        stays = visit.unit.name in self.schedule.cached_units and visit.unit not in self.ahead.units
+        run = functools.partial(self.template.call_site, site, policy, call)
+        stays = self.slots.stays(visit.unit)
         with task.random_state():
             outputs = graph.forward(run, None if stays else functools.partial(self.slots.buffer, visit.unit))
         if any(graph.differentiable):
@@ -219,32 +209,13 @@ class _Step:
         return graph, outputs
 
     def _score(self, task: Task) -> Tensor | None:
-        """Run the head both ways while it is bound, and give the gradient of its input."""
+        """Apply the loss while the head is bound, and give the gradient of the head's input."""
         assert isinstance(task.request, HeadRequest)
-        head, given, objective = self.template.head, task.request.input, self.objective
-        operands = given.hidden.detach(), given.probe, given.targets, self.schedule.head_tokens
-
-        def spread(scores: Tensor) -> Tensor:
-            shape = task.batch.labels.shape
-            return scores.new_zeros(shape.numel()).index_put((given.targets.positions + 1,), scores).view(shape)
-
-        # A custom loss needs the log-probabilities before their weights are known, which costs one more product.
-        if callable(objective) or not self.train:
-            scores = head.forward(*operands).requires_grad_(self.train)
-        if callable(objective):
-            loss = objective(spread(scores), task.batch)
-        gradient = None
-        if self.train:
-            if callable(objective):
-                weights = torch.autograd.grad(loss, scores)[0].contiguous()
-            else:
-                weights = torch.full(given.targets.tokens.shape, -objective, device=self.streams.device)
-            scores, gradient = head.backward(*operands, weights, self.gradients.accumulator)
-        self.losses.append(loss.detach().float() if callable(objective) else scores.sum() * -objective)
-        if given.router_loss is not None:
-            self.losses.append(given.router_loss.detach().float())
-        self.log_probabilities[task] = spread(scores)
-        return gradient
+        given = task.request.input
+        head = HeadPass(self.template.head, given, self.schedule.head_tokens, self.gradients.accumulator)
+        loss, self.log_probabilities[task], hidden_gradient = self.loss(head, task.batch)
+        self.losses += [loss] if given.router_loss is None else [loss, given.router_loss.detach().float()]
+        return hidden_gradient
 
     def _backward(self, visits: list[_Visit], *, last_wave: bool) -> None:
         drains, count = last_wave or not self.schedule.hold_gradients, len(visits)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from horizon.schedule import MAX_WAITING_BATCHES
+from horizon.stream.schedule import MAX_WAITING_BATCHES
 
 _BLOCK_ELEMENTS = 4096
 

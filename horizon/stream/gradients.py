@@ -12,20 +12,17 @@ few micro-batches, its large gradients wait instead, and one fused kernel adds a
 import functools
 from collections import defaultdict
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from horizon.machine import can_compile
-from horizon.schedule import MAX_WAITING_BATCHES
+from horizon.model.template import Template
 from horizon.store import Store, Unit
+from horizon.store.machine import can_compile
 from horizon.store.views import views
+from horizon.stream.schedule import MAX_WAITING_BATCHES
 from horizon.stream.streams import Mark, Streams
 from horizon.stream.transfers import Transfer, Transfers
-
-if TYPE_CHECKING:
-    from horizon.model.template import Template
 
 LEAST_WAITING_ELEMENTS = 1 << 20
 """For a smaller tensor, launching that kernel costs more than it saves."""
@@ -42,7 +39,9 @@ def fused_sum(device: torch.device) -> Callable[[Tensor, Tensor | None, list[Ten
 
 
 class Gradients:
-    def __init__(self, template: "Template", store: Store, streams: Streams, transfers: Transfers) -> None:
+    """One step's gradient sums on the device, from the first term until they are rounded and sent to the store."""
+
+    def __init__(self, template: Template, store: Store, streams: Streams, transfers: Transfers) -> None:
         self._names, self._store, self._streams, self._transfers = template.names, store, streams, transfers
         self._sums: dict[str, Tensor] = {}
         self._add_up = fused_sum(streams.device)

@@ -19,6 +19,8 @@ from horizon.stream.stash import StashedInput, geometry, storage_address, view_o
 
 
 class Graph:
+    """The autograd graph of one block for one micro-batch."""
+
     def __init__(self, inputs: Sequence[Tensor], parameters: Sequence[Tensor]) -> None:
         self.inputs = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in inputs]
         self._versions = [tensor._version for tensor in self.inputs]

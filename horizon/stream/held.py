@@ -3,11 +3,12 @@
 They are rounded just as on their way to the store, so the results are the same to the bit.
 """
 
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import torch
 from torch import Tensor
 
+from horizon.model.template import Template
 from horizon.store import Store, Unit
 from horizon.stream.gradients import Gradients
 from horizon.stream.pending import PendingUpdate, UpdateInBackward
@@ -15,15 +16,12 @@ from horizon.stream.streams import Mark, Streams
 from horizon.stream.transfers import Transfer, Transfers
 from horizon.stream.transport import Transport
 
-if TYPE_CHECKING:
-    from horizon.model.template import Template
-
 
 class HeldTransport(Transport):
     """A transport that leaves the whole gradient on the device, in the step's result."""
 
     def gradients(
-        self, template: "Template", store: Store, streams: Streams, transfers: Transfers, update: PendingUpdate
+        self, template: Template, store: Store, streams: Streams, transfers: Transfers, update: PendingUpdate
     ) -> Gradients:
         return _HeldGradients(template, store, streams, transfers)
 
@@ -32,7 +30,7 @@ class InBackwardTransport(Transport):
     """A transport that hands each unit's final gradient to the optimizer, which must be an `UpdateInBackward`."""
 
     def gradients(
-        self, template: "Template", store: Store, streams: Streams, transfers: Transfers, update: PendingUpdate
+        self, template: Template, store: Store, streams: Streams, transfers: Transfers, update: PendingUpdate
     ) -> Gradients:
         return _AppliedGradients(template, store, streams, transfers, cast(UpdateInBackward, update))
 
@@ -51,7 +49,7 @@ class _AppliedGradients(_HeldGradients):
     """Gradients that are held between waves, and go to the optimizer once they are final."""
 
     def __init__(
-        self, template: "Template", store: Store, streams: Streams, transfers: Transfers, optimizer: UpdateInBackward
+        self, template: Template, store: Store, streams: Streams, transfers: Transfers, optimizer: UpdateInBackward
     ) -> None:
         super().__init__(template, store, streams, transfers)
         self._optimizer = optimizer

@@ -1,17 +1,14 @@
 """Which units have their weights on the device."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from horizon.model.template import Template
 from horizon.store import Store, Unit
 from horizon.stream.pending import PendingUpdate
 from horizon.stream.transfers import Transfer, Transfers
 from horizon.stream.transport import Transport
-
-if TYPE_CHECKING:
-    from horizon.model.template import Template
 
 
 class Slots:
@@ -19,7 +16,7 @@ class Slots:
 
     def __init__(
         self,
-        template: "Template",
+        template: Template,
         store: Store,
         transfers: Transfers,
         update: PendingUpdate,
@@ -44,6 +41,10 @@ class Slots:
                 self._slots[unit] = self._transfers.adopt(weights)
                 self._updated_ahead.add(unit)
             self._upload(unit)
+
+    def stays(self, unit: Unit) -> bool:
+        """Whether its weights will be where they are now until the step ends."""
+        return unit.name in self._cached and unit not in self._updated_ahead
 
     def keep(self, unit: Unit) -> None:
         """Have the store's weights here until `take`."""

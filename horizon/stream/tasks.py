@@ -9,34 +9,33 @@ from collections.abc import Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from horizon.batch import Batch
+from horizon.data.batch import Batch
+from horizon.model.calls import Call
+from horizon.model.head import HeadInput
+from horizon.model.template import Template
+from horizon.model.units import Site
 from horizon.stream.graphs import Graph
-
-if TYPE_CHECKING:
-    from horizon.model.calls import Call
-    from horizon.model.template import HeadInput, Template
-    from horizon.model.units import Site
 
 
 @dataclass
 class ForwardRequest:
     """Answered with the call's graph and outputs."""
 
-    site: "Site"
-    call: "Call"
+    site: Site
+    call: Call
 
 
 @dataclass
 class HeadRequest:
     """Answered with the gradient of the hidden states, or None when not training."""
 
-    site: "Site"
-    input: "HeadInput"
+    site: Site
+    input: HeadInput
 
 
 @dataclass
@@ -52,7 +51,9 @@ class _Cancelled(Exception):
 
 
 class Task:
-    def __init__(self, template: "Template", batch: Batch, seed: int, threads: Executor, *, train: bool) -> None:
+    """One micro-batch's thread, which the engine resumes with an answer and which pauses with its next request."""
+
+    def __init__(self, template: Template, batch: Batch, seed: int, threads: Executor, *, train: bool) -> None:
         self.batch = batch
         self.request: ForwardRequest | HeadRequest | BackwardRequest | None = None
         """What the task waits for, or None once it has ended."""
@@ -64,10 +65,10 @@ class Task:
         if self._generators and template.device.type == "cuda":
             self._generators.append(torch.cuda.default_generators[template.device.index])
         self._states = [torch.Generator(g.device).manual_seed(seed).get_state() for g in self._generators]
-        self._thread = threads.submit(self._run)
+        self._thread = threads.submit(self._thread_main)
 
     @property
-    def next_site(self) -> "Site | None":
+    def next_site(self) -> Site | None:
         """Where the task waits, as long as it is going forward."""
         return self.request.site if isinstance(self.request, ForwardRequest | HeadRequest) else None
 
@@ -113,7 +114,7 @@ class Task:
             raise _Cancelled
         return answer
 
-    def _run(self) -> None:
+    def _thread_main(self) -> None:
         try:
             self._next_answer()
             if self._template.device.type == "cuda":
@@ -138,7 +139,7 @@ class Task:
         if starts:
             torch.autograd.backward(starts)
 
-    def _call(self, site: "Site", call: "Call") -> Any:
+    def _call(self, site: Site, call: Call) -> Any:
         # Token ids need no gradient, so without an anchor autograd would not record the embedding's node.
         anchor = torch.empty(0, requires_grad=True)
         return call.finish(_Block.apply(self, ForwardRequest(site, call), anchor, *call.inputs))

@@ -2,18 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from horizon.model.template import Template
 from horizon.store import Store
 from horizon.stream.gradients import Gradients
 from horizon.stream.pending import PendingUpdate
 from horizon.stream.streams import Mark, Streams
 from horizon.stream.transfers import Transfer, Transfers
-
-if TYPE_CHECKING:
-    from horizon.model.template import Template
 
 
 class Transport:
@@ -37,7 +34,7 @@ class Transport:
         return transfers.upload(label, weights, update)
 
     def gradients(
-        self, template: "Template", store: Store, streams: Streams, transfers: Transfers, update: PendingUpdate
+        self, template: Template, store: Store, streams: Streams, transfers: Transfers, update: PendingUpdate
     ) -> Gradients:
         """What sums one step's gradients and sends them on."""
         return Gradients(template, store, streams, transfers)

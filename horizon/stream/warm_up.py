@@ -1,52 +1,64 @@
 """Compiling a model's kernels before it has weights, so that the compiler can work while they load."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from horizon.batch import Batch
-from horizon.schedule import Policy
+from horizon.data.batch import Batch
+from horizon.model.calls import Call
+from horizon.model.head import HeadPass
+from horizon.model.losses import CrossEntropy
+from horizon.model.template import Template
+from horizon.model.units import Site
 from horizon.stream.graphs import Graph
-
-if TYPE_CHECKING:
-    from horizon.model.calls import Call
-    from horizon.model.template import Template
-    from horizon.model.units import Site
+from horizon.stream.schedule import Schedule, Wave
 
 
-def warm_up(template: "Template", batch: Batch, policy: Policy, head_tokens: int) -> None:
-    """Take `batch` through every block and the head, both ways, on made-up weights. Only one unit is ever bound.
+def warm_up(template: Template, sample: Schedule) -> None:
+    """Take each batch through every block and the head, both ways, on weights of zero. One unit is bound at a time.
 
-    Each call reaches the compiler just as a step's would, or the step would compile it again.
+    Each call must reach the compiler just as a step's would, or the step would compile it again.
     """
+    gpus = [template.device] if template.device.type == "cuda" else []
+    if gpus:
+        from torch._inductor.async_compile import maybe_warm_pool
 
-    def bind(name: str) -> Tensor:
-        slot = torch.zeros(template.units[name].weight_bytes, dtype=torch.uint8, device=template.device)
-        template.bind(template.units[name], slot)
-        return slot
+        torch.cuda.set_device(template.device)
+        maybe_warm_pool()  # Triton's worker processes then start while the first block is traced.
+    try:
+        with torch.random.fork_rng(devices=gpus):
+            for wave in sample.waves:
+                for batch in wave.batches:
+                    _pass_through(template, batch, wave, sample.head_tokens)
+    finally:
+        for unit in template.units.values():
+            template.unbind(unit)
 
-    def run_site(site: "Site", call: "Call") -> Any:
-        slot, graph = bind(site.unit_name), Graph(call.inputs, template.trainable[site])
-        run = functools.partial(template.run, site, policy if site.kind == "block" else "keep", call)
-        outputs = graph.forward(run, lambda: slot)
+
+def _pass_through(template: Template, batch: Batch, wave: Wave, head_tokens: int) -> None:
+    def bind(name: str) -> None:
+        unit = template.units[name]
+        template.bind(unit, torch.zeros(unit.weight_bytes, dtype=torch.uint8, device=template.device))
+
+    def serve(site: Site, call: Call) -> Any:
+        bind(site.unit_name)
+        graph = Graph(call.inputs, template.trainable[site])
+        outputs = graph.forward(functools.partial(template.call_site, site, wave.policy_of(site), call), None)
         if site.kind == "block":
             graph.backward([torch.zeros_like(output) for output in outputs], lambda parameter, gradient: None)
         template.unbind(template.units[site.unit_name])
         return call.finish([out.requires_grad_(flag) for out, flag in zip(outputs, graph.differentiable, strict=True)])
 
-    template.set_training(True)
-    try:
-        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
-            bind(template.resident.name)
-            given = template.forward(batch, run_site)
-            if given.hidden.requires_grad:
-                given.hidden.backward(torch.zeros_like(given.hidden))  # The final norm's.
-            bind(template.sites[-1].unit_name)
-            weights = torch.zeros(given.targets.tokens.shape, device=template.device)
-            sums = functools.cache(lambda parameter: torch.zeros(parameter.shape, device=template.device))
-            template.head.backward(given.hidden.detach(), given.probe, given.targets, head_tokens, weights, sums)
-    finally:
-        for unit in template.units.values():
-            template.unbind(unit)
+    @functools.cache
+    def accumulator(parameter: Tensor) -> Tensor:
+        return torch.zeros(parameter.shape, device=template.device)
+
+    bind(template.resident.name)
+    given = template.forward(batch, serve)
+    bind(template.sites[-1].unit_name)
+    output = CrossEntropy(1.0)(HeadPass(template.head, given, head_tokens, accumulator), batch)
+    if given.hidden.requires_grad:
+        given.hidden.backward(output.hidden_gradient)  # through the final norm
+    template.unbind(template.units[template.sites[-1].unit_name])

@@ -1,9 +1,9 @@
 """`horizon verify`: the check of a recipe's model, in the input mode that its training will use."""
 
 from horizon import data
+from horizon.checkpoint.repository import Repository
 from horizon.config import TrainingArguments
 from horizon.errors import HorizonError
-from horizon.model.repository import Repository
 from horizon.model.skeleton import is_vision_language
 from horizon.verify.compare import verify
 from horizon.verify.gate import may_run_flat

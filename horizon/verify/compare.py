@@ -14,14 +14,16 @@ import torch
 import transformers
 from transformers import PreTrainedConfig
 
-from horizon.blueprint import Blueprint
 from horizon.config import Offload, TrainingArguments
 from horizon.errors import UsageError
 from horizon.model import traits
-from horizon.runtime import Runtime
-from horizon.schedule import Policy, Schedule, Wave
-from horizon.stream import StepResult
-from horizon.stream.engine import batch_seed
+from horizon.model.blueprint import Blueprint
+from horizon.model.kernels import Policy
+from horizon.model.losses import CrossEntropy
+from horizon.store import Store
+from horizon.stream.engine import StepResult, batch_seed
+from horizon.stream.model import StreamedModel
+from horizon.stream.schedule import Schedule, Wave
 from horizon.verify import reference, samples
 from horizon.verify.reference import TOLERANCE, Expected
 from horizon.verify.shrinking import shrink
@@ -35,6 +37,8 @@ _MLP_TOKENS: dict[Policy, int | None] = {"host": 16, "attention": None, "keep": 
 
 @dataclass(frozen=True)
 class Report:
+    """How far the engine is from plain transformers."""
+
     worst_tensor: str
     relative_error: float
     """Of that tensor's gradient, in the 2-norm. Infinite if only one side gives it a gradient."""
@@ -123,25 +127,26 @@ def _compare(blueprint: Blueprint, seed: int, *, flat: bool, images: bool, regro
     expected = reference.expected(model, plain, targets)
 
     reports = []
-    with closing(Runtime(blueprint)) as runtime:
+    with closing(StreamedModel(blueprint, lambda: Store(blueprint.layout))) as streamed:
         tensors = model.state_dict()
         for name in blueprint.layout.entries:
-            runtime.store.write(name, tensors[name])
+            streamed.store.write(name, tensors[name])
         for policy, mlp_tokens in _MLP_TOKENS.items():
             wave = Wave(ours, {block.name: policy for block in blueprint.costs.blocks})
             schedule = Schedule([wave], head_tokens=16, mlp_tokens=mlp_tokens)
-            reports.append(_report(runtime, runtime.run(schedule, 1 / targets, train=True, seed=[seed]), expected))
+            result = streamed.forward_backward(schedule, CrossEntropy(1 / targets), [seed])
+            reports.append(_report(streamed.store, result, expected))
     return max(reports, key=_severity)
 
 
-def _report(runtime: Runtime, result: StepResult, expected: Expected) -> Report:
+def _report(store: Store, result: StepResult, expected: Expected) -> Report:
     errors = dict.fromkeys(sorted(result.touched ^ expected.gradients.keys()), math.inf)
     if not errors and not expected.gradients:
         raise ValueError("no tensor gets a gradient")
     for name, gradient in expected.gradients.items():
         # A gradient that is zero by symmetry, such as a key bias's, is all rounding, and is judged against that.
         scale = max(float(gradient.norm()), _ROUNDING_MARGIN * expected.rounding[name] / TOLERANCE)
-        errors.setdefault(name, _relative(float((runtime.store.gradient(name) - gradient).norm()), scale))
+        errors.setdefault(name, _relative(float((store.gradient(name) - gradient).norm()), scale))
     worst = max(errors, key=errors.__getitem__)
     return Report(worst, errors[worst], _relative(abs(result.loss - expected.loss), abs(expected.loss)))
 

@@ -1,10 +1,8 @@
 """What is checked before a run loads its weights."""
 
 import functools
-import json
 import logging
 from collections.abc import Collection
-from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -14,7 +12,7 @@ from transformers import PreTrainedConfig
 
 from horizon.config import TrainingArguments
 from horizon.errors import UsageError
-from horizon.machine import cache_path
+from horizon.store.machine import remembered
 from horizon.verify.compare import verify
 
 logger = logging.getLogger(__name__)
@@ -59,19 +57,19 @@ def may_run_flat(config: PreTrainedConfig, args: TrainingArguments, *, images: b
 
 def _keeps_documents_apart(config: PreTrainedConfig, args: TrainingArguments, *, images: bool) -> bool:
     """The answer is remembered for this config and this code. A model's own code could change unseen."""
-    settings = config.to_json_string(use_diff=False)
-    path = cache_path("flat", settings, images, transformers.__version__, torch.__version__, _package_digest())
-    remembers = not _has_own_code(config, args)
-    with suppress(OSError, ValueError):
-        if remembers:
-            return json.loads(path.read_bytes()) is True
-    logger.info("Checking, once, that '%s' keeps the documents of a flat batch apart.", config.model_type)
-    apart = verify(config, args, flat=True, images=images).ok
-    with suppress(OSError):  # Without a cache, the next run checks again.
-        if remembers:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps(apart))
-    return apart
+
+    def check() -> bool:
+        logger.info("Checking that '%s' keeps the documents of a flat batch apart.", config.model_type)
+        return verify(config, args, flat=True, images=images).ok
+
+    key = [
+        config.to_json_string(use_diff=False),
+        images,
+        transformers.__version__,
+        torch.__version__,
+        _package_digest(),
+    ]
+    return check() if _has_own_code(config, args) else remembered("flat", key, check) is True
 
 
 @functools.cache

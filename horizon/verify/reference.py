@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from horizon.batch import Batch
-from horizon.blueprint import Blueprint
+from horizon.data.batch import Batch
 from horizon.errors import UsageError
 from horizon.model import traits
+from horizon.model.blueprint import Blueprint
 from horizon.model.skeleton import auto_class
 from horizon.verify import samples
 
@@ -21,6 +21,8 @@ TOLERANCE = 1e-4
 
 @dataclass
 class Expected:
+    """One step's loss and gradients by plain transformers."""
+
     loss: float
     gradients: dict[str, Tensor]
     """Of the tensors that get one."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from horizon.batch import IGNORED, Batch
+from horizon.data.batch import IGNORED, Batch
 from horizon.verify.widths import IMAGE_SIDE_PATCHES, TEXT_TOKENS
 
 _PROMPT_TOKENS = 3

@@ -25,8 +25,8 @@ def main():
 
     class Record(TrainerCallback):
         def on_save(self, args, state, control, **_):
-            for name in trainer._weights.store.layout.entries:
-                expected[f"{state.global_step}/{name}"] = trainer._weights.store.master(name)
+            for name in trainer._load().store.layout.entries:
+                expected[f"{state.global_step}/{name}"] = trainer._load().store.master(name)
 
     FOLDER.mkdir()
     with contextlib.chdir(FOLDER):  # so that no absolute path is recorded

@@ -12,10 +12,10 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from horizon.checkpoint import Checkpoint, OutputDir, writing
+from horizon.checkpoint.source import Source
 from horizon.config import TrainingArguments
 from horizon.errors import HorizonError, UsageError
 from horizon.model.skeleton import build_skeleton
-from horizon.model.source import Source
 from horizon.model.units import plan_units
 from horizon.store import Store
 from tests.helpers import tiny_model
@@ -82,7 +82,7 @@ def size_bytes(folder):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_a_checkpoint_restores_every_bit_into_an_empty_store(model_type, file_dtype, dtype, tmp_path, monkeypatch):
     monkeypatch.setattr(writing, "SHARD_BYTES", 500_000)
-    monkeypatch.setattr("horizon.model.export.SHARD_BYTES", 100_000)
+    monkeypatch.setattr("horizon.checkpoint.export.SHARD_BYTES", 100_000)
     model = tiny_model(model_type).to(file_dtype)
     first, second = (Run(tmp_path, model, dtype, frozen=[next(model.named_parameters())[0]]) for _ in range(2))
     first.source.load(first.store, "cpu")

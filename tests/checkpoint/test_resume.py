@@ -52,7 +52,7 @@ def new_trainer(model, folder, callbacks=(), rows=None, eval_rows=None, **settin
 
 
 def masters(trainer):
-    return {name: trainer._weights.store.master(name) for name in trainer._weights.store.layout.entries}
+    return {name: trainer._load().store.master(name) for name in trainer._load().store.layout.entries}
 
 
 def assert_equal(actual, expected):

@@ -95,7 +95,7 @@ def arguments(case, output_dir, size=None, **changes):
 
 
 def result_of(trainer, model, counts=None):
-    store = trainer._weights.store
+    store = trainer._load().store
     masters = {entry.spec.name: store.master(entry.spec.name) for entry in store.layout.trainable}
     return Result(trainer.state.log_history, dict(model.state_dict()), masters, store.steps, counts)
 
@@ -124,15 +124,15 @@ def instrument(patch, case):
     counts = Counter()
     patch.setattr(ranks, "_BUCKET_SIZES", [5000])
     patch.setattr(chunks, "CHUNK_ELEMENTS", 4096)
-    choose, schedule, submit, copy = Planner.choose, Planner.schedule, Stream.submit, reduction.copy
+    search, schedule, submit, copy = Planner.search, Planner.schedule, Stream.submit, reduction.copy
 
     def small_waves(self, *arguments):
         sizes = {"batch_tokens": 30, "first_wave_tokens": 30, "wave_tokens": 50, "hold_gradients": case.waves == "held"}
-        return dataclasses.replace(choose(self, *arguments), **sizes)
+        return dataclasses.replace(search(self, *arguments), **sizes)
 
     def partly_cached(self, plan, batches, **options):
         planned = schedule(self, plan, batches, **options)
-        if "least_waves" in options:  # Once a step, with several ranks.
+        if options["least_waves"]:  # Once a step, with several ranks.
             counts["most waves"] = max(counts["most waves"], sum(bool(wave.batches) for wave in planned.waves))
             counts["steps without rows"] += not batches
             counts["steps with images"] += any("pixel_values" in batch.inputs for batch in batches)
@@ -152,7 +152,7 @@ def instrument(patch, case):
         return run
 
     if case.waves:
-        patch.setattr(Planner, "choose", small_waves)
+        patch.setattr(Planner, "search", small_waves)
     patch.setattr(Planner, "schedule", partly_cached)
     patch.setattr(reduction, "copy", counted)
     patch.setattr(transfers, "_copy", lambda *pair: lambda: counted([pair]))
@@ -172,7 +172,7 @@ _references = {}
 
 
 def reference(case):
-    """One rank on the same global batch. tests/test_trainer.py holds that to transformers' trainer."""
+    """One rank on the same global batch. tests/train/test_trainer.py holds that to transformers' trainer."""
     if case.alone() not in _references:
         with tempfile.TemporaryDirectory() as folder:
             _references[case.alone()] = train(case.alone(), folder)

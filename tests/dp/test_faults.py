@@ -116,7 +116,7 @@ def not_finite():
         Trainer(model, arguments(CASE, "skips", max_steps=1), train_dataset=rows, compute_loss=poisoned)
     ) as trainer:
         trainer.train()
-        return trainer.state.log_history[0]["skipped_steps"], set(trainer._weights.store.steps.values())
+        return trainer.state.log_history[0]["skipped_steps"], set(trainer._load().store.steps.values())
 
 
 def refusals(folder):
@@ -214,12 +214,12 @@ def state_bytes(folder):
         maps = psutil.Process().memory_maps()
         trainer._ranks.gather(None)
         shared_bytes = sum(each.pss for each in maps if "memfd:horizon" in each.path)
-        store = trainer._weights.store
+        store = trainer._load().store
         arenas = store.weight_arena, store.gradient_arena, *store.state_arenas.values()
         private = [len(arena.bytes) for arena in arenas if type(arena).__name__ == "Arena"]
         return (
             shared_bytes,
-            trainer._weights.store.layout.host_bytes,
+            trainer._load().store.layout.host_bytes,
             private,
             [m.path for m in maps if "/dev/shm" in m.path],
         )

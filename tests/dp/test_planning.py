@@ -9,26 +9,27 @@ import pytest
 from benchmarks import scaling
 from benchmarks.shapes import model_config
 from horizon import TrainingArguments
-from horizon.blueprint import Blueprint
 from horizon.dp import affinity
 from horizon.dp.sharing import own_chunks
+from horizon.model.blueprint import Blueprint
 from horizon.optim.chunks import CHUNK_ELEMENTS
 from horizon.plan import Hardware, Planner, Workload
 from horizon.plan.ranks import HOST_SLOTS, RanksModel, Routes, Topology, rank_hardware
+from horizon.plan.refusal import choose_plan
 
 
 @pytest.fixture(scope="module")
 def blueprint():
-    return Blueprint(model_config("qwen3-4b", layers=8), TrainingArguments(use_cpu=True, bf16=True))
+    return Blueprint(model_config("qwen3-4b", layers=8), TrainingArguments(use_cpu=True, bf16=True, torch_compile=True))
 
 
 def model_of(blueprint, topology, cores=32):
     hardware = rank_hardware(Hardware(78 << 30, 1 << 40, cores), blueprint.layout, topology)
     planner, workload = (
-        Planner(blueprint.costs, blueprint.layout, hardware, bf16=True, fused=True),
+        Planner(blueprint, hardware),
         Workload(8192, 2048),
     )
-    return RanksModel(planner, planner.choose(workload), workload, topology)
+    return RanksModel(planner, choose_plan(planner, workload), workload, topology)
 
 
 @pytest.mark.parametrize(("fabric", "expected"), [("nvlink", ("sharded", "gpu")), ("gloo", ("replicated", "host"))])

@@ -34,7 +34,7 @@ def trained(model, folder, resume=None, **settings):
 
 def contents(trainer):
     """Every weight and all optimizer state."""
-    store = trainer._weights.store
+    store = trainer._load().store
     found = {name: store.weight(name).clone() for name in store.layout.entries}
     for name in store.steps:
         with store.state(name) as state:

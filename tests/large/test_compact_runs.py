@@ -10,7 +10,7 @@ EIGHT_BIT, NO_MASTER = {"optim": "adamw_8bit"}, {"offload": {"master_weights": F
 def test_resuming_is_exact_and_the_loss_follows_exact_adamw(model_folder, tmp_path, settings):
     compact = assert_resumes_exactly(model_folder, tmp_path, **settings)
     exact = trained(model_folder, tmp_path / "exact", bf16=settings.get("bf16", True), save_strategy="no")
-    assert compact._weights.store.layout.state_bytes < exact._weights.store.layout.state_bytes
+    assert compact._load().store.layout.state_bytes < exact._load().store.layout.state_bytes
     ours, theirs = ([row["loss"] for row in each.state.log_history[:4]] for each in (compact, exact))
     assert ours == pytest.approx(theirs, rel=2e-3)
     with pytest.raises(UsageError, match="another optimizer"):

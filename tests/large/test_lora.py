@@ -10,11 +10,10 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from horizon import TrainingArguments, UsageError
-from horizon.blueprint import Blueprint
 from horizon.model import adapters
-from horizon.runtime import Runtime
+from horizon.model.blueprint import Blueprint
 from horizon.stream.engine import batch_seed
-from tests.engine_helpers import batch_of, plain_backward, schedule_of, weight_of
+from tests.engine_helpers import Rig, batch_of, plain_backward, schedule_of, weight_of
 from tests.helpers import padded, random_rows, relative_error, tiny_config, tiny_model
 from tests.large.runs import assert_resumes_exactly, new_trainer, trained
 
@@ -30,19 +29,19 @@ def compare_gradients(model_type, targets, dropout, device, *, fused=False):
     config = LoraConfig(r=4, lora_alpha=12, lora_dropout=dropout, target_modules=targets, init_lora_weights=False)
     model = get_peft_model(tiny_model(model_type), config).base_model.model.to(device)
     settings = {"lora_target_modules": targets, "lora_dropout": dropout, "torch_compile": fused}
-    runtime = Runtime(blueprint_of(model_type, **LORA | settings, use_cpu=device == "cpu"))
+    rig = Rig(blueprint_of(model_type, **LORA | settings, use_cpu=device == "cpu"))
     state = {name.replace(".base_layer", ""): tensor for name, tensor in model.state_dict().items()}
-    for name in runtime.store.layout.entries:
-        runtime.store.write(name, state[name])
+    for name in rig.store.layout.entries:
+        rig.store.write(name, state[name])
     waves = [[batch_of(random_rows(2, seed)) for seed in seeds] for seeds in ((0, 1), (2,))]
-    result = runtime.run(schedule_of(runtime, waves), weight_of(waves), train=True, seed=[5])
+    result = rig.step(schedule_of(rig, waves), weight_of(waves), train=True, seed=[5])
     loss = plain_backward(model, waves, lambda index: torch.manual_seed(batch_seed([5], index)))
     expected = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.requires_grad}
     assert result.loss == pytest.approx(loss, rel=1e-4)
-    assert result.touched == expected.keys() == runtime.store.steps.keys()
+    assert result.touched == expected.keys() == rig.store.steps.keys()
     for name, gradient in expected.items():
-        assert relative_error(runtime.store.gradient(name), gradient) < 1e-4, name
-    runtime.close()
+        assert relative_error(rig.store.gradient(name), gradient) < 1e-4, name
+    rig.close()
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
@@ -110,7 +109,7 @@ def test_patterns_freeze_modules_and_tied_weights(model_folder, tmp_path):
     start, end = (load_file(Path(folder) / "model.safetensors") for folder in (model_folder, tmp_path / "out"))
     frozen = {name for name in start if any(part in name for part in ("embed_tokens", ".0.mlp.", "q_norm"))}
     assert {name for name in start if torch.equal(start[name], end[name])} == frozen
-    assert trainer._weights.store.steps.keys() == start.keys() - frozen
+    assert trainer._load().store.steps.keys() == start.keys() - frozen
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Wherever the gradients, the state and the blocks' inputs wait, the results are the same to the bit."""
 
-import dataclasses
 import errno
 import os
 import time
@@ -16,6 +15,7 @@ from horizon.store import disk, scratch
 from horizon.store.disk import DiskStore
 from horizon.stream import disk_stash
 from horizon.stream.gradients import Gradients
+from tests.engine_helpers import planned
 from tests.large.runs import assert_same, new_trainer, trained
 
 COMPACT = {"optim": "adamw_8bit"}
@@ -32,8 +32,8 @@ def small_pieces(monkeypatch):
 
 def placed(model, folder, choices, resume=None, **settings):
     """Trained under a plan with the given choices."""
-    trainer = new_trainer(model, folder, **settings)
-    trainer._stepper.plan = dataclasses.replace(trainer._stepper.plan, **choices)
+    with planned(**choices):
+        trainer = new_trainer(model, folder, **settings)
     trainer.train(resume)
     return trainer
 
@@ -45,10 +45,10 @@ def on(device):
 @pytest.mark.parametrize("settings", [{}, COMPACT])
 def test_state_on_the_disk(model_folder, tmp_path, device, settings):
     in_memory = trained(model_folder, tmp_path / "memory", **settings, **on(device))
-    half = {"disk_state_bytes": in_memory._weights.store.layout.state_bytes // 2}
+    half = {"disk_state_bytes": in_memory._load().store.layout.state_bytes // 2}
     settings = settings | on(device) | {"offload": {"disk_path": tmp_path / "scratch"}}
     on_disk = placed(model_folder, tmp_path / "disk", half, **settings)
-    assert isinstance(on_disk._weights.store, DiskStore)
+    assert isinstance(on_disk._load().store, DiskStore)
     assert_same(on_disk, in_memory)
     assert_same(placed(model_folder, tmp_path / "again", half, tmp_path / "disk/checkpoint-2", **settings), in_memory)
     assert not any((tmp_path / "scratch").iterdir())
@@ -60,7 +60,7 @@ def test_the_state_beyond_host_memory_goes_to_the_disk(monkeypatch, model_folder
     with pytest.raises(UsageError, match=r"set offload.disk_path to a disk with .* \(exact, but slower\)"):
         new_trainer(model_folder, tmp_path / "refused", offload=offload)
     trainer = trained(model_folder, tmp_path / "disk", offload=offload | {"disk_path": tmp_path})
-    store = trainer._weights.store
+    store = trainer._load().store
     arenas = store.weight_arena, store.gradient_arena, *store.state_arenas.values()
     assert sum(len(arena.bytes) for arena in arenas) + disk.buffer_bytes(store.layout) < 200 << 10
     assert store._buffers._free.qsize() <= disk.DISK_THREADS
@@ -109,7 +109,7 @@ def test_gradients_that_never_lie_whole_on_the_host(monkeypatch, model_folder, t
     settings = on(device) | {"max_grad_norm": 0.1 * (place == "device")}
     on_host = placed(model_folder, tmp_path / "host", split | {"gradients": "host"}, **settings)
     elsewhere = placed(model_folder, tmp_path / place, split | {"gradients": place}, **settings)
-    assert len(on_host._weights.store.gradient_arena.bytes) > len(elsewhere._weights.store.gradient_arena.bytes) == 0
+    assert len(on_host._load().store.gradient_arena.bytes) > len(elsewhere._load().store.gradient_arena.bytes) == 0
     assert_same(elsewhere, on_host)
     assert elsewhere.state.log_history[3]["grad_norm"] == on_host.state.log_history[3]["grad_norm"]
 
@@ -118,7 +118,7 @@ def test_everything_at_once_resumes_exactly(model_folder, tmp_path, device):
     offload = {"master_weights": False, "activations": "disk", "disk_path": tmp_path}
     settings, spill = COMPACT | on(device) | {"max_grad_norm": 0, "offload": offload}, {"disk_state_bytes": 20_000}
     unbroken = placed(model_folder, tmp_path / "unbroken", spill, **settings)
-    assert unbroken._stepper.plan.gradients == "ring"
+    assert unbroken._setup.plan.current.gradients == "ring"
     assert_same(
         placed(model_folder, tmp_path / "again", spill, tmp_path / "unbroken/checkpoint-2", **settings), unbroken
     )
@@ -141,7 +141,7 @@ def test_a_step_that_fails_half_applied_is_neither_repeated_nor_saved(
     trainer = new_trainer(model_folder, tmp_path, max_grad_norm=0)
     with pytest.raises(HorizonError, match=message):
         trainer.train()
-    store = trainer._stepper.runtime.store
+    store = trainer._load().model.store
     assert {name.split(".")[2] for name, count in store.steps.items() if count} == {"1"}
     assert all(store.weight(name).isfinite().all() for name in store.steps)
     with pytest.raises(HorizonError, match="half its update"):

@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoConfig
 
 from horizon.config import load_recipe
-from horizon.forecast import forecast
+from horizon.plan.forecast import forecast
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 GIB = 1 << 30

@@ -5,13 +5,13 @@ from contextlib import closing
 
 import torch
 
-from horizon.batch import Batch
-from horizon.blueprint import Blueprint
 from horizon.config import TrainingArguments
+from horizon.data.batch import Batch
+from horizon.model.blueprint import Blueprint
 from horizon.model.skeleton import auto_class
-from horizon.runtime import Runtime
-from horizon.schedule import Schedule, Wave
 from horizon.stream.engine import batch_seed
+from horizon.stream.schedule import Schedule, Wave
+from tests.engine_helpers import Rig
 from tests.helpers import TINY_CONFIGS, tiny_config
 
 REFUSED = ["bart", "prophetnet"]
@@ -99,21 +99,21 @@ def plain_step(model, batches):
     return total, {name: p.grad.float().cpu() for name, p in model.named_parameters() if p.grad is not None}
 
 
-def runtime_of(config, model, **settings):
-    runtime = Runtime(Blueprint(config, TrainingArguments(**{"use_cpu": True} | settings)))
+def rig_of(config, model, **settings):
+    rig = Rig(Blueprint(config, TrainingArguments(**{"use_cpu": True} | settings)))
     tensors = model.state_dict()
-    for name in runtime.blueprint.layout.entries:
-        runtime.store.write(name, tensors[name].cpu())
-    return closing(runtime)
+    for name in rig.blueprint.layout.entries:
+        rig.store.write(name, tensors[name].cpu())
+    return closing(rig)
 
 
 def engine_step(config, model, batches, policies=("host", "recompute", "attention", "keep"), **settings):
-    with runtime_of(config, model, **settings) as runtime:
-        blocks = [block.name for block in runtime.blueprint.costs.blocks]
-        batches = [as_trained(batch, runtime.blueprint) for batch in batches]
+    with rig_of(config, model, **settings) as rig:
+        blocks = [block.name for block in rig.blueprint.costs.blocks]
+        batches = [as_trained(batch, rig.blueprint) for batch in batches]
         schedule = Schedule([Wave(batches, dict(zip(blocks, itertools.cycle(policies))))])
-        result = runtime.run(schedule, 1 / sum(batch.targets for batch in batches), train=True)
-        return result.loss, {name: runtime.store.gradient(name).to(torch.float32, copy=True) for name in result.touched}
+        result = rig.step(schedule, 1 / sum(batch.targets for batch in batches), train=True)
+        return result.loss, {name: rig.store.gradient(name).to(torch.float32, copy=True) for name in result.touched}
 
 
 def as_trained(batch, blueprint):

@@ -3,7 +3,7 @@ import pytest
 from horizon.config import TrainingArguments
 from horizon.errors import UsageError
 from horizon.model import traits
-from horizon.verify import TESTED_MODEL_TYPES, check_before_training
+from horizon.verify.gate import TESTED_MODEL_TYPES, check_before_training
 from tests.helpers import tiny_config
 from tests.model.parity import (
     REFUSED,

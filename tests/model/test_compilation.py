@@ -8,9 +8,11 @@ import torch
 from torch._dynamo.utils import counters
 from transformers import TrainerCallback
 
-from horizon import Trainer, TrainingArguments, stepper
+from horizon import Trainer, TrainingArguments
 from horizon.model import attention
+from horizon.model.blueprint import Blueprint
 from tests.helpers import logged, padded, random_rows, tiny_config, tiny_model
+from tests.model.parity import plain_model
 
 
 def each_document(query, key, value, bounds):
@@ -126,15 +128,26 @@ def test_only_a_long_run_compiles_and_a_resumed_one_keeps_the_choice(compiler, m
         return counters["stats"]["unique_graphs"] > before
 
     if device == "cpu":  # As on a GPU, where compiling is the default.
-        init = stepper.Blueprint.__init__
+        init = Blueprint.__init__
 
         def compiling(self, config, args, *others, **options):
             init(self, config, args, *others, **options)
             self.fused = args.torch_compile is None
 
-        monkeypatch.setattr(stepper.Blueprint, "__init__", compiling)
+        monkeypatch.setattr(Blueprint, "__init__", compiling)
     assert not compiles("short", 10) and "too short to repay" in caplog.text
     assert not compiles("short", 10**6, resume=True)
     assert compiles("long", 10**6) and compiles("long", 10, resume=True)
     manifest = json.loads((tmp_path / "long/checkpoint-2/checkpoint.json").read_text())
     assert manifest["run_state"]["planner"]["compiled"]
+
+
+def test_compiling_does_not_show_a_dynamic_rope_longer_rows_than_the_run_has_met(monkeypatch, tmp_path):
+    monkeypatch.setattr(torch, "compile", lambda function, options: function)
+    rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
+    model = plain_model(tiny_config("llama", rope_parameters=rope, max_position_embeddings=16))
+    rows = [*random_rows(2, shortest=18, longest=20), *random_rows(30, shortest=60, longest=90)]
+    settings = {"max_steps": 1, "per_device_train_batch_size": 2, "train_sampling_strategy": "sequential"}
+    args = TrainingArguments(output_dir=str(tmp_path), use_cpu=True, torch_compile=True, **settings)
+    loss = Trainer(model, args, train_dataset=rows).train().training_loss
+    assert loss == pytest.approx(model(**padded(rows[:2])).loss.item(), rel=1e-5)

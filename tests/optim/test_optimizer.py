@@ -9,7 +9,7 @@ import torch
 
 from horizon.optim import Hyperparameters, Optimizer, adamw, chunks
 from horizon.store import Layout, Store, TensorSpec, UnitCopy
-from horizon.stream import StepResult
+from horizon.stream.engine import StepResult
 from tests.helpers import relative_error
 
 SETTINGS = Hyperparameters(
@@ -154,7 +154,7 @@ def test_the_kernel_is_vectorised():
 def test_a_step_is_applied_only_if_its_gradient_is_finite(norm):
     store, _ = filled_store(torch.float32)
     before = store.weight_arena.bytes.clone()
-    result = StepResult(0.0, norm, set(store.steps), [], [])
+    result = StepResult([], 0.0, {}, norm, set(store.steps), [], [], {}, {})
     with closing(Optimizer(store, cores=1)) as optimizer:
         applied = optimizer.step(result, SETTINGS)
         optimizer.wait()

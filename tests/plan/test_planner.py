@@ -11,22 +11,24 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.shapes import model_config
 from horizon import Trainer, TrainingArguments, UsageError, cli
-from horizon.blueprint import Blueprint
+from horizon.model.blueprint import Blueprint
 from horizon.optim import device as device_update
-from horizon.plan import Hardware, Workload
+from horizon.plan import Hardware, Planner, Workload
 from horizon.plan.hardware import GIB
 from horizon.plan.memory import WaveShape
-from tests.engine_helpers import batch_of, runtime_of
+from horizon.plan.planner import MOST_ROUNDED_WAVES
+from horizon.plan.refusal import choose_plan
+from tests.engine_helpers import batch_of, rig_of, schedule_of
 from tests.helpers import random_rows, relative_error, tiny_config, tiny_model
 
 
 def planner_of(config, gpu_gib, host_gib=2000, cores=16, **offload):
     args = TrainingArguments(bf16=True, torch_compile=True, offload=offload)
-    return Blueprint(config, args).planner(Hardware(int(gpu_gib * GIB), host_gib * GIB, cores))
+    return Planner(Blueprint(config, args), Hardware(int(gpu_gib * GIB), int(host_gib * GIB), cores))
 
 
 def chosen(planner, workload):
-    return planner.estimate(planner.choose(workload), workload)
+    return planner.estimate(choose_plan(planner, workload), workload)
 
 
 def test_more_memory_is_never_slower_and_no_budget_is_passed():
@@ -39,19 +41,19 @@ def test_more_memory_is_never_slower_and_no_budget_is_passed():
 
 def test_the_gpu_updates_more_units_ahead_where_cores_are_few():
     config, workload = model_config("qwen3-4b", layers=12), Workload(65536, 2048, 65536)
-    few, many = (planner_of(config, 76, cores=cores).choose(workload).ahead_units for cores in (8, 16))
+    few, many = (choose_plan(planner_of(config, 76, cores=cores), workload).ahead_units for cores in (8, 16))
     assert few > many > 0
-    assert not planner_of(config, 76, master_weights=False).choose(workload).ahead_units
+    assert not choose_plan(planner_of(config, 76, master_weights=False), workload).ahead_units
 
 
 def test_the_update_takes_two_passes_only_where_backward_hides_the_second():
     planner = planner_of(model_config("qwen3-4b"), 12)
-    assert [planner.choose(Workload(tokens, 2048)).two_passes for tokens in (4096, 65536)] == [False, True]
+    assert [choose_plan(planner, Workload(tokens, 2048)).two_passes for tokens in (4096, 65536)] == [False, True]
 
 
 def test_uneven_micro_batches_are_counted_among_the_gradients_that_wait():
     planner = planner_of(model_config("qwen3-32b", layers=2), 76)
-    plan = dataclasses.replace(planner.choose(Workload(8192, 2048)), hold_gradients=True, ahead_units=0)
+    plan = dataclasses.replace(choose_plan(planner, Workload(8192, 2048)), hold_gradients=True, ahead_units=0)
     shapes = [WaveShape(8192, 4096, 2048, first=False, counted_batches=count) for count in (None, 4)]
     even, uneven = (planner.memory.device_bytes(plan, shape, ["keep"] * 2) for shape in shapes)
     assert uneven - even == 2 * planner.layout.units[2].gradient_bytes
@@ -60,22 +62,22 @@ def test_uneven_micro_batches_are_counted_among_the_gradients_that_wait():
 def test_a_deep_model_keeps_one_wave_unless_the_host_has_no_room_for_its_inputs():
     config, workload = model_config("qwen3-4b", layers=44), Workload(65536, 2048)
     roomy, tight = (planner_of(config, 16, host_gib) for host_gib in (128, 65))
-    roomy = roomy.variant(roomy.layout, dataclasses.replace(roomy.hardware, updates_per_second=6.5e9), clips=True)
-    assert roomy.choose(workload).first_wave_tokens == 65536 > tight.choose(workload).first_wave_tokens
+    roomy = Planner(roomy.blueprint, dataclasses.replace(roomy.hardware, updates_per_second=6.5e9))
+    assert choose_plan(roomy, workload).first_wave_tokens == 65536 > choose_plan(tight, workload).first_wave_tokens
 
 
 def test_a_long_row_is_tiled_and_its_inputs_go_to_the_host():
     planner, workload = planner_of(model_config("qwen3-4b"), 40), Workload(262144, 262144)
-    plan = planner.choose(workload)
+    plan = choose_plan(planner, workload)
     assert plan.mlp_tokens and "host" in planner.policies(plan, WaveShape(*[262144] * 3))
 
 
 def test_a_refusal_names_a_length_that_fits():
     planner = planner_of(model_config("qwen3-4b", layers=4), 8)
     with pytest.raises(UsageError, match=r"need [\d.]+ GiB of device memory and 8 GiB is available") as refusal:
-        planner.choose(Workload(262144, 262144))
+        choose_plan(planner, Workload(262144, 262144))
     length = int(str(refusal.value).rpartition("max_length: ")[2])
-    assert planner.choose(Workload(length, length))
+    assert choose_plan(planner, Workload(length, length))
 
 
 class PeakMemory(TorchDispatchMode):
@@ -97,13 +99,13 @@ class PeakMemory(TorchDispatchMode):
 def test_the_memory_formula_bounds_a_real_step(activations):
     model = tiny_model("qwen3", hidden_size=64, intermediate_size=256, head_dim=16, num_hidden_layers=3)
     batches, workload = [batch_of(random_rows(4, seed, 64, 64)) for seed in range(2)], Workload(512, 64, 256)
-    with runtime_of(model, offload={"activations": activations, "synchronous": True}) as runtime:
-        planner = runtime.blueprint.planner(Hardware(GIB, 8 * GIB, 2, on_gpu=False))
-        plan = planner.choose(workload)
+    with rig_of(model, offload={"activations": activations, "synchronous": True}) as rig:
+        planner = Planner(rig.blueprint, Hardware(GIB, 8 * GIB, 2, on_gpu=False))
+        plan = choose_plan(planner, workload)
         schedule = planner.schedule(plan, batches)
         schedule.cached_units = frozenset()
         with PeakMemory() as memory:
-            runtime.run(schedule, 1.0, train=True)
+            rig.step(schedule, 1.0, train=True)
     assert 0.4 < memory.peak_bytes / planner.estimate(plan, workload).device_bytes < 1
 
 
@@ -115,12 +117,12 @@ def test_no_budget_changes_the_result(tmp_path, device):
             tiny_model("qwen3"), TrainingArguments(output_dir=str(tmp_path / name), **settings), train_dataset=rows
         )
         if name == "tight":
-            planner = trainer._stepper._planner
-            roomy = planner.estimate(trainer._stepper.plan, trainer._stepper._workload).device_bytes
-            trainer._stepper.plan = planner.choose(trainer._stepper._workload, int((roomy - 2_500_000) / 0.94))
-        start = trainer._weights.store.master("model.embed_tokens.weight")
+            planner = trainer._setup.plan.planner
+            roomy = planner.estimate(trainer._setup.plan.current, trainer._setup.plan.workload).device_bytes
+            trainer._setup.plan.current = planner.search(trainer._setup.plan.workload, int((roomy - 2_500_000) / 0.94))
+        start = trainer._load().store.master("model.embed_tokens.weight")
         trainer.train()
-        return trainer._stepper.plan, trainer._weights.store.master("model.embed_tokens.weight") - start
+        return trainer._setup.plan.current, trainer._load().store.master("model.embed_tokens.weight") - start
 
     rows = random_rows(48)
     (roomy_plan, expected), (tight_plan, actual) = train("roomy", gpu_memory="2GiB"), train("tight", gpu_memory="2GiB")
@@ -132,9 +134,9 @@ def test_updating_ahead_survives_evaluation_saving_and_resuming(monkeypatch, tmp
         settings = {"max_steps": 6, "save_steps": 3, "eval_strategy": "steps", "eval_steps": 2, "learning_rate": 1e-2}
         args = TrainingArguments(output_dir=str(tmp_path / name), use_cpu=True, bf16=True, **settings)
         trainer = Trainer(tiny_model("qwen3"), args, train_dataset=rows, eval_dataset=rows[:2])
-        trainer._stepper.plan = dataclasses.replace(trainer._stepper.plan, ahead_units=ahead_units)
+        trainer._setup.plan.current = dataclasses.replace(trainer._setup.plan.current, ahead_units=ahead_units)
         trainer.train(resume)
-        store = trainer._weights.store
+        store = trainer._load().store
         return torch.cat([arena.bytes for arena in (store.weight_arena, *store.state_arenas.values())])
 
     rows, worked_out, new_weights = random_rows(16), [], device_update.new_weights
@@ -187,7 +189,7 @@ def test_a_refusal_speaks_of_the_whole_machine_and_its_budget_fits(tmp_path, cap
 
 def test_a_refusal_writes_large_figures_out():
     with pytest.raises(UsageError, match=r"needs 13\d\d\.\d GiB of host memory and 1300\.0 GiB.* at most \d+\.\dB"):
-        planner_of(model_config("qwen3-32b", layers=208), 76, host_gib=1300).choose(Workload(2048, 2048))
+        choose_plan(planner_of(model_config("qwen3-32b", layers=208), 76, host_gib=1300), Workload(2048, 2048))
 
 
 @pytest.mark.parametrize(("ranks", "more_lanes"), [(1, set()), (2, {"sum"})])
@@ -205,3 +207,52 @@ def test_a_trace_holds_every_lane(tmp_path, ranks, more_lanes):
 def test_fp8_is_refused_without_a_gpu_for_it():
     with pytest.raises(UsageError, match="fp8 needs bf16 and a GPU"):
         Blueprint(tiny_config("llama"), TrainingArguments(fp8=True, use_cpu=True))
+
+
+def test_plan_reads_the_rows_real_lengths_when_asked(tmp_path, capsys):
+    rows = random_rows(200)
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    options = "--json", f"datasets={tmp_path / 'rows.jsonl'}"
+    assumed, real = (plan_json(tmp_path, capsys, tiny_config("llama"), *options, *flag) for flag in ((), ("--data",)))
+    assert assumed["tokens_per_step"] == 8 * 2048
+    assert real["tokens_per_step"] == pytest.approx(8 * sum(len(row["input_ids"]) for row in rows) / 200, rel=0.05)
+
+
+def test_a_batch_that_is_larger_than_planned_takes_whichever_policy_fits():
+    planner = planner_of(model_config("qwen3-4b"), 40)
+    plan, shape = choose_plan(planner, Workload(8, 1, 8)), WaveShape(16000, 16000, 2000)
+    assert plan.policies == ("keep",)
+    assert planner.memory.device_bytes(plan, shape, planner.policies(plan, shape)) <= plan.usable_bytes
+
+
+def test_a_gradient_is_never_rounded_to_bf16_after_many_waves():
+    """The host has no room for inputs, and the GPU none for fp32 sums, so a larger step takes more waves."""
+    planner = planner_of(model_config("qwen3-4b"), 8, host_gib=53.5)
+    plan = choose_plan(planner, Workload(65536, 2048))
+    assert not plan.hold_gradients and 1 < 65536 / plan.wave_tokens <= MOST_ROUNDED_WAVES
+    with pytest.raises(UsageError, match="fewer rows a step"):
+        choose_plan(planner, Workload(16 * 65536, 2048))
+
+
+def test_the_most_waves_that_are_allowed_drift_by_less_than_two_thirds_of_a_percent():
+    waves = [[batch_of(random_rows(2, seed))] for seed in range(MOST_ROUNDED_WAVES)]
+    gradients = []
+    with rig_of(tiny_model("llama", num_hidden_layers=1), bf16=True) as rig:
+        for hold in (True, False):
+            rig.step(schedule_of(rig, waves, hold_gradients=hold), 1.0, train=True)
+            gradients.append(torch.cat([rig.store.gradient(name).flatten() for name in rig.store.steps]))
+    assert 0.001 < relative_error(*gradients) < 0.0066
+
+
+def test_blocks_that_share_keys_and_values_are_planned_to_recompute_everything():
+    def again(model_type, policy):
+        planner = planner_of(tiny_config(model_type, hidden_size=2048, intermediate_size=8192), 76)
+        plan, shape = choose_plan(planner, Workload(65536, 2048)), WaveShape(65536, 16384, 2048)
+        seconds = [
+            planner.time.wave(plan, shape, [each] * len(planner.costs.blocks), [], None) for each in (policy, "keep")
+        ]
+        return seconds[0].compute - seconds[1].compute
+
+    assert again("gemma4_text", "attention") == again("gemma4_text", "recompute") > 0
+    assert again("qwen3", "attention") < again("qwen3", "recompute")
+    assert planner_of(tiny_config("gemma4_text"), 76)._ladder == ["host", "recompute", "keep"]

@@ -7,7 +7,7 @@ import torch
 from horizon.model.skeleton import build_skeleton
 from horizon.model.units import plan_units
 from horizon.store import Layout, Store, TensorSpec, arena
-from tests.engine_helpers import batch_of, runtime_of, schedule_of
+from tests.engine_helpers import batch_of, rig_of, schedule_of
 from tests.helpers import random_rows, tiny_config, tiny_model
 
 
@@ -70,9 +70,9 @@ def test_pinned_memory_can_be_freed_and_allocated_again(caplog):
 @pytest.mark.gpu
 def test_failed_pinning_gives_one_warning_and_the_same_result(monkeypatch, caplog):
     def step():
-        with runtime_of(tiny_model("llama"), "cuda", full_determinism=True) as runtime:
-            result = runtime.run(schedule_of(runtime, [[batch_of(random_rows(3))]]), 1.0, train=True)
-            return result.loss, result.gradient_norm, runtime.store.weight_arena.bytes.is_pinned()
+        with rig_of(tiny_model("llama"), "cuda", full_determinism=True) as rig:
+            result = rig.step(schedule_of(rig, [[batch_of(random_rows(3))]]), 1.0, train=True)
+            return result.loss, result.gradient_norm, rig.store.weight_arena.bytes.is_pinned()
 
     *expected, pinned = step()
     # A real refusal from CUDA, so that its lingering error is part of the test.

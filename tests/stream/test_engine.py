@@ -12,14 +12,14 @@ from horizon.stream import gradients as summing
 from horizon.stream.engine import batch_seed
 from horizon.stream.graphs import Graph
 from horizon.stream.transfers import Transfers
-from tests.engine_helpers import POLICIES, batch_of, plain_backward, runtime_of, schedule_of, weight_of
+from tests.engine_helpers import POLICIES, batch_of, plain_backward, rig_of, schedule_of, weight_of
 from tests.helpers import random_rows, relative_error, tiny_model
 
 ROWS = random_rows(8)
 BATCHES = [batch_of(ROWS[start:stop]) for start, stop in ((0, 3), (3, 4), (4, 8))]
 
 
-def assert_matches(runtime, result, model, loss, tolerance=2e-5):
+def assert_matches(rig, result, model, loss, tolerance=2e-5):
     gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
     assert result.touched == set(gradients)
     assert result.loss == pytest.approx(loss, rel=tolerance)
@@ -27,28 +27,28 @@ def assert_matches(runtime, result, model, loss, tolerance=2e-5):
         float(torch.nn.utils.get_total_norm(gradients.values())), rel=tolerance
     )
     for name, gradient in gradients.items():
-        assert relative_error(runtime.store.gradient(name), gradient) < tolerance, name
+        assert relative_error(rig.store.gradient(name), gradient) < tolerance, name
 
 
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize("mlp_tokens", [None, 8])
 def test_each_policy(device, policy, mlp_tokens):
     model, waves = tiny_model("qwen3"), [BATCHES]
-    with runtime_of(model, device) as runtime:
-        schedule = schedule_of(runtime, waves, [policy], head_tokens=7, mlp_tokens=mlp_tokens)
-        result = runtime.run(schedule, weight_of(waves), train=True)
-        assert_matches(runtime, result, model, plain_backward(model, waves))
+    with rig_of(model, device) as rig:
+        schedule = schedule_of(rig, waves, [policy], head_tokens=7, mlp_tokens=mlp_tokens)
+        result = rig.step(schedule, weight_of(waves), train=True)
+        assert_matches(rig, result, model, plain_backward(model, waves))
 
 
 @pytest.mark.parametrize("hold_gradients", [False, True])
 @pytest.mark.parametrize("model_type", ["qwen3", "llama"], ids=["tied", "untied"])
 def test_several_waves(device, model_type, hold_gradients):
     model, waves = tiny_model(model_type), [[batch] for batch in BATCHES]
-    with runtime_of(model, device) as runtime:
+    with rig_of(model, device) as rig:
         cached = frozenset(["model.layers.3", "model.embed_tokens"])
-        schedule = schedule_of(runtime, waves, hold_gradients=hold_gradients, cached_units=cached)
-        result = runtime.run(schedule, weight_of(waves), train=True)
-        assert_matches(runtime, result, model, plain_backward(model, waves))
+        schedule = schedule_of(rig, waves, hold_gradients=hold_gradients, cached_units=cached)
+        result = rig.step(schedule, weight_of(waves), train=True)
+        assert_matches(rig, result, model, plain_backward(model, waves))
 
 
 def add_up(out, total, terms, accumulate):
@@ -61,12 +61,12 @@ def add_up(out, total, terms, accumulate):
 def test_adding_at_once_gives_the_same_bits(monkeypatch, device, hold_gradients):
     waves, found, calls = [BATCHES[:1], BATCHES], [], []
     monkeypatch.setattr(summing, "LEAST_WAITING_ELEMENTS", 100)
-    with runtime_of(tiny_model("qwen3"), device, bf16=True, full_determinism=True) as runtime:
-        kernel = summing.fused_sum(runtime.template.device) if device == "cuda" else add_up
+    with rig_of(tiny_model("qwen3"), device, bf16=True, full_determinism=True) as rig:
+        kernel = summing.fused_sum(rig.template.device) if device == "cuda" else add_up
         for fused in (None, lambda *terms: calls.append(kernel(*terms))):
             monkeypatch.setattr(summing, "fused_sum", lambda device, fused=fused: fused)
-            runtime.run(schedule_of(runtime, waves, hold_gradients=hold_gradients), weight_of(waves), train=True)
-            found.append([runtime.store.gradient(name).clone() for name in runtime.store.steps])
+            rig.step(schedule_of(rig, waves, hold_gradients=hold_gradients), weight_of(waves), train=True)
+            found.append([rig.store.gradient(name).clone() for name in rig.store.steps])
     assert calls and all(map(torch.equal, *found))
 
 
@@ -74,25 +74,25 @@ def test_adding_at_once_gives_the_same_bits(monkeypatch, device, hold_gradients)
 def test_dropout_is_replayed(device, policy):
     model = tiny_model("gpt2", resid_pdrop=0.3, embd_pdrop=0.3, attn_pdrop=0.3).to(device)
     waves, seed = [BATCHES[:2], BATCHES[2:]], (7, 3)
-    with runtime_of(model, device) as runtime:
-        schedule, before = schedule_of(runtime, waves, [policy]), torch.get_rng_state()
-        other_step = runtime.run(schedule, weight_of(waves), train=True, seed=(7, 4))
-        result = runtime.run(schedule, weight_of(waves), train=True, seed=seed)
+    with rig_of(model, device) as rig:
+        schedule, before = schedule_of(rig, waves, [policy]), torch.get_rng_state()
+        other_step = rig.step(schedule, weight_of(waves), train=True, seed=(7, 4))
+        result = rig.step(schedule, weight_of(waves), train=True, seed=seed)
         assert torch.equal(torch.get_rng_state(), before)
         assert other_step.loss != result.loss
         loss = plain_backward(model, waves, lambda index: torch.manual_seed(batch_seed(seed, index)))
-        assert_matches(runtime, result, model, loss)
+        assert_matches(rig, result, model, loss)
 
 
 def test_bf16_is_as_close_to_fp32_as_plain_bf16(device):
     model, waves = tiny_model("qwen3").to(device), [BATCHES]
     rounded = tiny_model("qwen3").to(device, torch.bfloat16)
     plain_backward(model, waves), plain_backward(rounded, waves)
-    with runtime_of(model, device, bf16=True) as runtime:
-        runtime.run(schedule_of(runtime, waves), weight_of(waves), train=True)
+    with rig_of(model, device, bf16=True) as rig:
+        rig.step(schedule_of(rig, waves), weight_of(waves), train=True)
         for (name, exact), plain in zip(model.named_parameters(), rounded.parameters(), strict=True):
             allowed = 2 * relative_error(plain.grad, exact.grad) + 0.01
-            assert relative_error(runtime.store.gradient(name), exact.grad) < allowed, name
+            assert relative_error(rig.store.gradient(name), exact.grad) < allowed, name
 
 
 @pytest.mark.gpu
@@ -101,10 +101,10 @@ def test_fused_policies_agree(dropout):
     """With dropout, a recomputation that drew other masks than forward did would not agree with keeping."""
     model = tiny_model("gpt2", resid_pdrop=dropout) if dropout else tiny_model("qwen3", head_dim=64)
     waves, gradients = [[batch_of(random_rows(2, seed, 32, 32)) for seed in range(2)]], []
-    with runtime_of(model, "cuda", bf16=True, torch_compile=True) as runtime:
+    with rig_of(model, "cuda", bf16=True, torch_compile=True) as rig:
         for policies in (["keep"], ["host", "recompute", "attention", "products"]):
-            result = runtime.run(schedule_of(runtime, waves, policies), weight_of(waves), train=True)
-            gradients.append({name: runtime.store.gradient(name).clone() for name in result.touched})
+            result = rig.step(schedule_of(rig, waves, policies), weight_of(waves), train=True)
+            gradients.append({name: rig.store.gradient(name).clone() for name in result.touched})
     for name, kept in gradients[0].items():
         assert relative_error(gradients[1][name], kept) < 0.03, name
 
@@ -113,9 +113,9 @@ def test_frozen_parameters_get_nothing(device):
     model, waves = tiny_model("llama"), [BATCHES]
     for module in (model.model.embed_tokens, model.model.layers[0], model.model.layers[2].mlp, model.lm_head):
         module.requires_grad_(False)
-    with runtime_of(model, device) as runtime:
-        result = runtime.run(schedule_of(runtime, waves), weight_of(waves), train=True)
-        assert_matches(runtime, result, model, plain_backward(model, waves))
+    with rig_of(model, device) as rig:
+        result = rig.step(schedule_of(rig, waves), weight_of(waves), train=True)
+        assert_matches(rig, result, model, plain_backward(model, waves))
 
 
 def test_a_function_of_the_log_probabilities():
@@ -129,10 +129,10 @@ def test_a_function_of_the_log_probabilities():
     targets = batch.labels[:, 1:]
     scores = scores.gather(2, targets.clamp_min(0)[..., None])[..., 0] * (targets != -100)
     (loss := objective(scores, batch)).backward()
-    with runtime_of(model) as runtime:
-        schedule = schedule_of(runtime, [[batch]], head_tokens=5)
-        assert_matches(runtime, runtime.run(schedule, objective, train=True), model, loss.item())
-        torch.testing.assert_close(runtime.run(schedule, objective, train=False).log_probabilities[0][:, 1:], scores)
+    with rig_of(model) as rig:
+        schedule = schedule_of(rig, [[batch]], head_tokens=5)
+        assert_matches(rig, rig.step(schedule, objective, train=True), model, loss.item())
+        torch.testing.assert_close(rig.step(schedule, objective, train=False).log_probabilities[0][:, 1:], scores)
 
 
 @pytest.mark.parametrize("batches", [BATCHES[:1], BATCHES])
@@ -145,9 +145,9 @@ def test_weights_cross_twice_and_gradients_once_however_much_is_accumulated(monk
             return original(self, label, *args)
 
         monkeypatch.setattr(Transfers, method, counted)
-    with runtime_of(tiny_model("llama")) as runtime:
-        runtime.run(schedule_of(runtime, [batches], ["recompute"]), 1.0, train=True)
-        for unit in runtime.store.layout.units:
+    with rig_of(tiny_model("llama")) as rig:
+        rig.step(schedule_of(rig, [batches], ["recompute"]), 1.0, train=True)
+        for unit in rig.store.layout.units:
             assert copies.count(("upload", unit.name)) in (1, 2)
             assert copies.count(("drain", unit.name)) == 1
 
@@ -169,24 +169,24 @@ def test_device_buffers_do_not_grow_with_depth(monkeypatch, policy):
     try:
         for layers in (4, 12):
             peaks.append(0)
-            with runtime_of(tiny_model("llama", num_hidden_layers=layers), offload={"synchronous": True}) as runtime:
-                runtime.run(schedule_of(runtime, [BATCHES[:2]], [policy]), 1.0, train=True)
+            with rig_of(tiny_model("llama", num_hidden_layers=layers), offload={"synchronous": True}) as rig:
+                rig.step(schedule_of(rig, [BATCHES[:2]], [policy]), 1.0, train=True)
     finally:
         gc.enable()
     assert peaks[1] <= peaks[0] + 1 <= 12
 
 
 def test_a_forward_that_changes_a_weight_is_refused(monkeypatch):
-    run = Template.run
+    run = Template.call_site
 
     def changing(self, site, *args):
         with torch.no_grad():
             next(site.module.parameters()).add_(1)
         return run(self, site, *args)
 
-    monkeypatch.setattr(Template, "run", changing)
-    with runtime_of(tiny_model("llama")) as runtime, pytest.raises(UsageError, match=r"changes model\.embed_tokens"):
-        runtime.run(schedule_of(runtime, [BATCHES]), 1.0, train=True)
+    monkeypatch.setattr(Template, "call_site", changing)
+    with rig_of(tiny_model("llama")) as rig, pytest.raises(UsageError, match=r"changes model\.embed_tokens"):
+        rig.step(schedule_of(rig, [BATCHES]), 1.0, train=True)
 
 
 @pytest.mark.parametrize("failing_call", [8, None], ids=["forward", "backward"])
@@ -203,9 +203,9 @@ def test_a_failed_step_leaves_no_activation_behind(monkeypatch, failing_call):
 
     monkeypatch.setattr(Graph, "forward", recorded)
     monkeypatch.setattr(Graph, "backward", fail)
-    with runtime_of(tiny_model("llama")) as runtime:
+    with rig_of(tiny_model("llama")) as rig:
         with pytest.raises(torch.OutOfMemoryError):
-            runtime.run(schedule_of(runtime, [BATCHES]), 1.0, train=True)
+            rig.step(schedule_of(rig, [BATCHES]), 1.0, train=True)
         gc.collect()
         assert graphs and not any(reference() for reference in graphs)
 
@@ -216,7 +216,7 @@ def test_fp8_gradients_are_near_those_of_bf16():
     model = tiny_model("llama", hidden_size=512, intermediate_size=1024, head_dim=128, num_hidden_layers=2)
     gradients = []
     for fp8 in (False, True):
-        with runtime_of(model, "cuda", bf16=True, fp8=fp8) as runtime:
-            runtime.run(schedule_of(runtime, [BATCHES], ["host", "keep"]), weight_of([BATCHES]), train=True)
-            gradients.append(runtime.store.gradient("model.layers.0.mlp.up_proj.weight").clone())
+        with rig_of(model, "cuda", bf16=True, fp8=fp8) as rig:
+            rig.step(schedule_of(rig, [BATCHES], ["host", "keep"]), weight_of([BATCHES]), train=True)
+            gradients.append(rig.store.gradient("model.layers.0.mlp.up_proj.weight").clone())
     assert 0.02 < relative_error(*gradients) < 0.25

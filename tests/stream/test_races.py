@@ -14,7 +14,7 @@ from horizon.optim import Hyperparameters, Optimizer, adamw
 from horizon.stream import ahead, transfers
 from horizon.stream.streams import ComputeStream, Stream
 from horizon.stream.transfers import Transfers, Wait
-from tests.engine_helpers import batch_of, runtime_of, schedule_of, weight_of
+from tests.engine_helpers import batch_of, rig_of, schedule_of, weight_of
 from tests.helpers import random_rows, tiny_model
 
 LANES = ("upload", "compute", "drain", "update")
@@ -28,19 +28,19 @@ def train(device, *, synchronous=False, bf16=True, two_passes=False, steps=2, **
     """All that two steps change: two waves, every policy, tied weights, dropout and clipping."""
     settings = {"bf16": bf16, "full_determinism": True, "offload": {"synchronous": synchronous}}
     results = []
-    with runtime_of(tiny_model("qwen3", attention_dropout=0.1), device, updates_ahead=True, **settings) as runtime:
-        runtime.updates.two_passes = two_passes
+    with rig_of(tiny_model("qwen3", attention_dropout=0.1), device, updates_ahead=True, **settings) as rig:
+        rig.optimizer.set_passes(two_passes=two_passes)
         for step in range(steps):
             waves = [[batch_of(random_rows(2, 10 * step + 2 * wave + n)) for n in range(2 - wave)] for wave in range(2)]
-            result = runtime.run(schedule_of(runtime, waves, **choices), weight_of(waves), train=True, seed=(0, step))
+            result = rig.step(schedule_of(rig, waves, **choices), weight_of(waves), train=True, seed=(0, step))
             assert len(result.copies) == len(choices.get("ahead_units", ()))
-            runtime.update(result, Hyperparameters(1e-2, 0.9, 0.99, 1e-8, 0.1, 0.1))
+            rig.optimizer.step(result, Hyperparameters(1e-2, 0.9, 0.99, 1e-8, 0.1, 0.1))
             if synchronous:
-                runtime.optimizer.wait()
+                rig.optimizer.wait()
             results.append(torch.tensor([result.loss, result.gradient_norm], dtype=torch.float64).view(torch.uint8))
-        runtime.optimizer.wait()
-        runtime.streams.settle()
-        arenas = [runtime.store.weight_arena, *runtime.store.state_arenas.values()]
+        rig.optimizer.wait()
+        rig.engine.streams.settle()
+        arenas = [rig.store.weight_arena, *rig.store.state_arenas.values()]
         return torch.cat([*results, *(arena.bytes for arena in arenas)])
 
 
@@ -75,7 +75,7 @@ def disturb(monkeypatch, device, lanes):
 
     monkeypatch.setattr(Stream, "_execute", execute_late)
     monkeypatch.setattr(ComputeStream, "submit", compute_late)
-    monkeypatch.setattr(Template, "run", delayed("compute", Template.run))
+    monkeypatch.setattr(Template, "call_site", delayed("compute", Template.call_site))
     monkeypatch.setattr(adamw, "update", delayed("update", adamw.update))
     monkeypatch.setattr(Transfers, "allocate", lambda self, size: poison(self, allocate(self, size)))
     monkeypatch.setattr(Transfers, "_free", lambda self, t: (poison(self, t.buffer), free(self, t)))
@@ -113,14 +113,14 @@ def test_updating_ahead_changes_nothing(monkeypatch, device, lanes, choices):
 
 def test_weights_worked_out_ahead_do_not_outlive_a_change_to_the_store(device):
     model, waves = tiny_model("qwen3"), [[batch_of(random_rows(2))]]
-    with runtime_of(model, device, bf16=True, full_determinism=True, updates_ahead=True) as runtime:
-        schedule = schedule_of(runtime, waves, ahead_units=UNITS)
-        first = runtime.run(schedule, weight_of(waves), train=True)
-        runtime.update(first, Hyperparameters(1e-2, 0.9, 0.99, 1e-8, 0.1, 0.1))
-        runtime.optimizer.wait()
-        for name in runtime.store.layout.entries:
-            runtime.store.write(name, model.state_dict()[name])
-        assert runtime.run(schedule, weight_of(waves), train=True).loss == first.loss
+    with rig_of(model, device, bf16=True, full_determinism=True, updates_ahead=True) as rig:
+        schedule = schedule_of(rig, waves, ahead_units=UNITS)
+        first = rig.step(schedule, weight_of(waves), train=True)
+        rig.optimizer.step(first, Hyperparameters(1e-2, 0.9, 0.99, 1e-8, 0.1, 0.1))
+        rig.optimizer.wait()
+        for name in rig.store.layout.entries:
+            rig.store.write(name, model.state_dict()[name])
+        assert rig.step(schedule, weight_of(waves), train=True).loss == first.loss
 
 
 class Race:
@@ -190,10 +190,10 @@ def upload_stale_weights(monkeypatch, race):
 
 
 def compute_with_an_empty_slot(monkeypatch, race):
-    run, racing = Template.run, race.second(Template.run)
+    run, racing = Template.call_site, race.second(Template.call_site)
     wrap_job(monkeypatch, race.first, "upload", UNITS[1])
     monkeypatch.setattr(
-        Template, "run", lambda self, site, *args: (racing if site.name == UNITS[1] else run)(self, site, *args)
+        Template, "call_site", lambda self, site, *args: (racing if site.name == UNITS[1] else run)(self, site, *args)
     )
 
 

@@ -4,7 +4,7 @@ from transformers import AutoConfig
 
 from horizon.config import TrainingArguments
 from horizon.model.skeleton import auto_class
-from horizon.verify import verify
+from horizon.verify.compare import verify
 from horizon.verify.shrinking import shrink
 
 

@@ -14,7 +14,9 @@ from horizon.model import calls
 from horizon.model.router import RouterLoss
 from horizon.model.template import Template
 from horizon.stream.gradients import Gradients
-from horizon.verify import check_before_training, compare, gate, may_run_flat, verify
+from horizon.verify import compare, gate
+from horizon.verify.compare import verify
+from horizon.verify.gate import check_before_training, may_run_flat
 from tests.helpers import tiny_config
 
 ARGS, PACKING = TrainingArguments(), TrainingArguments(packing=True)
@@ -133,7 +135,7 @@ def test_an_untested_type_that_does_not_match_is_refused(plant):
 
 
 def test_an_untested_type_that_cannot_be_checked_is_refused(monkeypatch):
-    monkeypatch.setattr(Template, "run", lambda *args: 1 / 0)
+    monkeypatch.setattr(Template, "call_site", lambda *args: 1 / 0)
     with pytest.raises(UsageError, match=r"could not check 'arcee'.*ZeroDivisionError"):
         check_before_training(untested(), ARGS, images=False)
 

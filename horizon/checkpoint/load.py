@@ -1,0 +1,127 @@
+"""Filling the store from safetensors files or from a model in memory."""
+
+import functools
+import itertools
+import logging
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import torch
+from transformers import PreTrainedModel
+
+from horizon.checkpoint.conversion import TensorMapping, store_names
+from horizon.errors import UsageError
+from horizon.store import Store
+from horizon.store.files import (
+    SLICE_ELEMENTS,
+    FileTensor,
+    TensorFile,
+    flat_slices,
+    in_parallel,
+    slice_buffer,
+    trim_heap,
+)
+from horizon.store.machine import usable_cores
+
+logger = logging.getLogger(__name__)
+
+_THREADS = 8
+"""Each holds one slice, so this bounds the memory that loading needs beside the store."""
+
+
+class _SliceWriter(threading.local):
+    """Writes slices of tensors into the store, through buffers that each thread reuses. See Note [Freed slices]."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._buffer = functools.cache(slice_buffer)
+
+    def write(self, name: str, part: torch.Tensor, start: int) -> None:
+        if part.is_floating_point() and part.dtype != torch.float32:
+            part = self._buffer(torch.float32)[: part.numel()].copy_(part)
+        self._store.write(name, part, start)
+
+    def copy_from_file(self, name: str, offset: int, file: TensorFile, tensor: FileTensor, start: int) -> None:
+        part = self._buffer(tensor.dtype)[: tensor.numel - start]
+        file.read_into(tensor.name, part, start)
+        self.write(name, part, offset + start)
+
+
+def load_files(
+    store: Store, skeleton: PreTrainedModel, mappings: Sequence[TensorMapping], files: Mapping[str, TensorFile]
+) -> None:
+    """Fill the store from safetensors files. `files` gives the file of each tensor, by name."""
+    names = store_names(skeleton)
+
+    def convert(mapping: TensorMapping) -> dict[str, torch.Tensor]:
+        assert mapping.conversion is not None
+        tensors = [files[tensor.name].read(tensor.name).view(tensor.shape) for tensor in mapping.tensors]
+        return mapping.conversion.to_memory(tensors)
+
+    def slices(name: str, mapping: TensorMapping) -> Iterator[torch.Tensor]:
+        if mapping.conversion is not None:
+            return flat_slices(convert(mapping)[name])
+        return (part for tensor in mapping.tensors for part in files[tensor.name].slices(tensor.name))
+
+    # The mapping that fills each of the store's tensors. Files may hold a tied tensor twice, and must then agree.
+    by_name: dict[str, tuple[str, TensorMapping]] = {}
+    for mapping in mappings:
+        for name in mapping.shapes.keys() & names.keys():
+            first = by_name.setdefault(names[name], (name, mapping))
+            if first != (name, mapping):
+                _check_tie(first[0], slices(*first), name, slices(name, mapping))
+
+    tasks = []
+    for name, (_, mapping) in by_name.items():
+        offset = 0
+        for tensor in mapping.tensors if mapping.conversion is None else ():
+            starts = range(0, tensor.numel, SLICE_ELEMENTS)
+            tasks += [(name, offset, files[tensor.name], tensor, start) for start in starts]
+            offset += tensor.numel
+    _in_threads(store, _SliceWriter.copy_from_file, tasks)
+    for mapping in mappings:
+        if mapping.conversion is not None:
+            write_tensors(store, {names[name]: tensor for name, tensor in convert(mapping).items() if name in names})
+    if absent := [name for name in dict.fromkeys(names.values()) if name not in by_name]:
+        logger.warning(
+            "The weights lack %d buffers, such as %s. They get their initial values.", len(absent), absent[0]
+        )
+        write_tensors(store, {name: skeleton.get_buffer(name) for name in absent})
+
+
+def load_model(store: Store, skeleton: PreTrainedModel, model: PreTrainedModel) -> None:
+    """Fill the store from a model in memory, on any device."""
+    state, names = model.state_dict(), store_names(skeleton)
+    for name, first in names.items():
+        if state[name].data_ptr() != state[first].data_ptr():
+            _check_tie(first, flat_slices(state[first]), name, flat_slices(state[name]))
+    write_tensors(store, {name: state[name] for name in names.values()})
+
+
+def write_tensors(store: Store, tensors: Mapping[str, torch.Tensor]) -> None:
+    """Write whole tensors into the store, from any device. Those on the host are written by several threads."""
+    tasks = []
+    for name, tensor in tensors.items():
+        if tensor.is_cpu:
+            tasks += [(name, part, index * SLICE_ELEMENTS) for index, part in enumerate(flat_slices(tensor))]
+        else:
+            store.write(name, tensor)
+    _in_threads(store, _SliceWriter.write, tasks)
+
+
+def _in_threads(store: Store, method: Callable[..., None], tasks: Sequence[tuple]) -> None:
+    writer = _SliceWriter(store)
+    in_parallel(lambda task: method(writer, *task), tasks, min(_THREADS, usable_cores()))
+    if len(tasks) > 1:
+        trim_heap()
+
+
+def _check_tie(name: str, parts: Iterator[torch.Tensor], other: str, other_parts: Iterator[torch.Tensor]) -> None:
+    buffers = slice_buffer(torch.float32), slice_buffer(torch.float32)
+    for pair in itertools.zip_longest(parts, other_parts, fillvalue=torch.empty(0)):
+        ours, theirs = (buffer[: part.numel()].copy_(part) for buffer, part in zip(buffers, pair, strict=True))
+        if not torch.equal(ours.view(torch.int32), theirs.view(torch.int32)):
+            raise UsageError(
+                f"the config ties {other} to {name}, but the weights hold different values for them: "
+                f"set tie_word_embeddings to false in the model's config"
+            )

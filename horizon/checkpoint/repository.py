@@ -1,0 +1,178 @@
+"""A model's files, in a folder or on the Hub. Weights are fetched only when they are asked for."""
+
+import json
+import logging
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import errors as hub_errors
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from transformers import CONFIG_MAPPING, AutoConfig, AutoProcessor, AutoTokenizer, PreTrainedConfig
+from transformers.utils import has_file
+
+from horizon.errors import HorizonError, UsageError, first_paragraph
+from horizon.store.files import DamagedFileError, TensorFile, in_parallel
+
+logger = logging.getLogger(__name__)
+
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+_AUXILIARY_PATTERNS = (
+    *("config.json", "generation_config.json", "LICENSE*", "NOTICE*"),
+    *(*_TOKENIZER_FILES, "special_tokens_map.json", "added_tokens.json", "vocab.txt", "merges.txt"),
+    *("*.model", "tokenizer.model.v*", "*.tiktoken", "*.spm"),
+    *(*_PROCESSOR_FILES, "chat_template.json", "chat_template.jinja", "additional_chat_templates/*.jinja"),
+)
+
+
+class Repository:
+    """A model's folder, or its repository on the Hub, which is pinned to the commit that the config came from."""
+
+    def __init__(self, name: str, revision: str | None, trust_remote_code: bool) -> None:
+        self.name = name
+        self._trust_remote_code = trust_remote_code
+        self._revision = revision
+        self.folder = Path(name).expanduser()
+        self.on_hub = not (name and self.folder.is_dir())
+        if self.on_hub:
+            self.folder = self._find_on_hub()
+            self._revision = self.folder.name
+        elif not (self.folder / "config.json").is_file():
+            raise UsageError(f"the folder {name!r} has no config.json: give the folder of a whole Hugging Face model")
+
+    @classmethod
+    def of_config(cls, config: PreTrainedConfig, trust_remote_code: bool) -> "Repository | None":
+        """The repository that a config was loaded from, if that is still on this machine."""
+        name, commit = str(config.name_or_path), getattr(config, "_commit_hash", None)
+        try:
+            found = name and (
+                (Path(name) / "config.json").is_file()
+                or isinstance(try_to_load_from_cache(name, "config.json", revision=commit), str)
+            )
+        except hub_errors.HFValidationError:
+            return None
+        return cls(name, commit, trust_remote_code) if found else None
+
+    def _find_on_hub(self) -> Path:
+        subject = f"the model {self.name!r}"
+        if self.folder.is_file():
+            raise UsageError(f"{subject} is a file: give the folder that holds config.json and the safetensors files")
+        try:
+            return Path(hf_hub_download(self.name, "config.json", revision=self._revision)).parent
+        except hub_errors.HFValidationError:
+            cause = "is neither a folder nor a valid Hub id: check the path"
+        except hub_errors.GatedRepoError:
+            cause = "is gated: accept its terms on the Hub and run `hf auth login`"
+        except hub_errors.RevisionNotFoundError:
+            cause = f"has no revision {self._revision!r}: check model_revision"
+        except hub_errors.RepositoryNotFoundError:
+            cause = "is neither a folder nor on the Hub: check the name, or run `hf auth login` if it is private"
+        except (hub_errors.LocalEntryNotFoundError, hub_errors.HfHubHTTPError):
+            cause = "is not a folder, is not cached and could not be fetched: check the name and the connection"
+        except hub_errors.EntryNotFoundError:
+            cause = "has no config.json on the Hub: check that the name is a whole transformers model's"
+        raise UsageError(f"{subject} {cause}")
+
+    def _fetch(self, name: str) -> Path | None:
+        """The local path of a file, downloaded if need be, or None if the model has no such file."""
+        path = self.folder / name
+        if self.on_hub and not path.is_file():
+            # The Hub's cache also records which files a commit lacks, which saves a request.
+            if try_to_load_from_cache(self.name, name, revision=self._revision) is not None:
+                return None
+            try:
+                hf_hub_download(self.name, name, revision=self._revision)
+            except hub_errors.EntryNotFoundError:
+                return None
+            except OSError as error:
+                raise HorizonError(f"could not fetch {name} of {self.name!r}: {first_paragraph(error)}") from error
+        return path if path.is_file() else None
+
+    def _from_pretrained(self, auto_class: Any) -> Any:
+        location = self.name if self.on_hub else str(self.folder)
+        return auto_class.from_pretrained(location, revision=self._revision, trust_remote_code=self._trust_remote_code)
+
+    def _read_json(self, name: str) -> dict[str, Any]:
+        try:
+            content = json.loads((self.folder / name).read_bytes())
+        except (OSError, ValueError) as error:
+            raise UsageError(f"{name} of {self.name!r} cannot be read ({error}): restore the file") from error
+        if not isinstance(content, dict):
+            raise UsageError(f"{name} of {self.name!r} is not a JSON object: restore the file")
+        return content
+
+    def read_config(self) -> PreTrainedConfig:
+        settings = self._read_json("config.json")
+        model_type = str(settings.get("model_type"))
+        if model_type not in CONFIG_MAPPING:
+            if "auto_map" not in settings:
+                raise UsageError(
+                    f"transformers does not know the model type {model_type!r} of {self.name!r}: upgrade it"
+                )
+            if not self._trust_remote_code:
+                raise UsageError(f"{self.name!r} runs its own code: read that code, then set trust_remote_code: true")
+        try:
+            return self._from_pretrained(AutoConfig)
+        except Exception as error:  # Config classes validate with exception types of their own.
+            raise UsageError(f"config.json of {self.name!r} is not valid: {first_paragraph(error)}") from error
+
+    def read_processor(self, with_images: bool) -> Any:
+        if not any(map(self._fetch, _TOKENIZER_FILES)):
+            return None
+        try:
+            if with_images and any(map(self._fetch, _PROCESSOR_FILES)):
+                try:
+                    return self._from_pretrained(AutoProcessor)
+                except ImportError as error:
+                    logger.warning(
+                        "Only text can be used, as the processor cannot be loaded: %s", first_paragraph(error)
+                    )
+            return self._from_pretrained(AutoTokenizer)
+        except Exception as error:  # The tokenizers library raises plain Exception.
+            raise UsageError(f"the tokenizer of {self.name!r} cannot be loaded: {first_paragraph(error)}") from error
+
+    def check_weights(self) -> None:
+        """Refuse a model with no safetensors. Weights on this machine are opened, so their headers are checked too."""
+        local = (self.folder / WEIGHTS).is_file()
+        if not (local or self._fetch(INDEX) or (self.on_hub and has_file(self.name, WEIGHTS, revision=self._revision))):
+            raise UsageError(
+                f"{self.name!r} has no {WEIGHTS} or {INDEX}: convert its weights with from_pretrained and "
+                f"save_pretrained, or pass the loaded model to Trainer"
+            )
+        if not self.on_hub:
+            _ = self.weights, self.auxiliary_files  # Reading these checks them.
+
+    @cached_property
+    def weights(self) -> dict[str, TensorFile]:
+        """The open file of each tensor. Holding them open lets an export replace the files that it copies from."""
+        names = [WEIGHTS]
+        if not (self.folder / WEIGHTS).is_file() and self._fetch(INDEX):
+            weight_map = self._read_json(INDEX).get("weight_map")
+            if not isinstance(weight_map, dict):
+                raise UsageError(f"{INDEX} of {self.name!r} has no weight_map: restore the file")
+            names = sorted(set(map(str, weight_map.values())))
+        return {name: file for file in in_parallel(self._open, names, threads=4) for name in file.tensors}
+
+    def _open(self, name: str) -> TensorFile:
+        path = self._fetch(name)
+        if path is None:
+            raise UsageError(f"{self.name!r} lacks the weight file {name!r}: download or copy the model again")
+        try:
+            return TensorFile(path)
+        except (DamagedFileError, OSError) as error:
+            raise UsageError(f"in {self.name!r}, {error}: download or copy the model again") from error
+
+    @cached_property
+    def auxiliary_files(self) -> dict[str, bytes]:
+        """The config, tokenizer and processor files, by name. Of a Hub model, only those that have been downloaded."""
+        settings = self._read_json("config.json")
+        for name in ("generation_config.json", *(_PROCESSOR_FILES if "vision_config" in settings else ())):
+            self._fetch(name)
+        patterns = (*_AUXILIARY_PATTERNS, *(["*.py"] if self._trust_remote_code else []))
+        paths = [path for pattern in patterns for path in self.folder.glob(pattern) if path.is_file()]
+        if self.folder / "generation_config.json" in paths:
+            self._read_json("generation_config.json")  # Refuse a broken file now, not when the export edits it.
+        return {path.relative_to(self.folder).as_posix(): path.read_bytes() for path in paths}

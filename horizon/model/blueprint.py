@@ -1,0 +1,97 @@
+"""All that is known of a run before any weight exists: where it computes, its units, and what they cost."""
+
+import copy
+import logging
+import os
+from collections.abc import Collection
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from horizon.config import TrainingArguments
+from horizon.config.arguments import disables_dropout
+from horizon.errors import UsageError
+from horizon.model import traits
+from horizon.model.adapters import Adapters, add_adapters, has_dropout
+from horizon.model.costs import model_costs
+from horizon.model.fp8 import check_fp8
+from horizon.model.skeleton import build_skeleton, freeze, vision_tower
+from horizon.model.units import plan_units
+from horizon.store.layout import StateFormat
+from horizon.store.machine import can_compile
+
+logger = logging.getLogger(__name__)
+
+
+class Blueprint:
+    """A model without weights: its skeleton, its device and precision, the layout of its store, and its costs."""
+
+    def __init__(
+        self,
+        config: PreTrainedConfig,
+        args: TrainingArguments,
+        frozen: Collection[str] = (),
+        *,
+        other_gpu: bool = False,
+    ) -> None:
+        """With `other_gpu`, the run is only planned, for a GPU that need not be this machine's."""
+        self.args, self._frozen = args, frozen
+        self.config = _with_router_loss(config, args.router_aux_loss_coef)
+        if disables_dropout(args):
+            traits.turn_off_dropout(self.config)
+        self.device = _choose_device(args)
+        self.on_gpu = on_gpu = self.device.type == "cuda"
+        self.bf16 = on_gpu if args.bf16 is None else args.bf16
+        self.fused = on_gpu if args.torch_compile is None else args.torch_compile
+        """Whether blocks may be compiled."""
+        if self.fused and not can_compile():
+            logger.warning("No C compiler was found, so fused kernels are left out and training is slower")
+            self.fused = False
+        if args.fp8 and not other_gpu:
+            check_fp8(self.device, self.bf16)
+        self.skeleton = self.build_skeleton()
+        if not (args.offload.master_weights or self.bf16):
+            raise UsageError("offload.master_weights: false keeps the weights in bf16: set bf16: true, or remove it")
+        state_format = StateFormat(args.optim == "adamw_8bit", args.offload.master_weights)
+        self.layout = plan_units(self.skeleton).with_state(state_format)
+        if not self.layout.trainable:
+            raise UsageError("Every parameter of the model is frozen, so there is nothing to train")
+        self.adapters = Adapters(self.skeleton) if args.use_peft else None
+        self.costs = model_costs(self.skeleton)
+        self.random = traits.is_random(self.config) or has_dropout(self.skeleton)
+        """Whether a training pass draws random numbers."""
+        self.needs_mask = traits.has_router_loss(self.config)
+        """Whether padding would count towards the loss unless it is masked."""
+
+    def build_skeleton(self) -> PreTrainedModel:
+        dtype = torch.bfloat16 if self.bf16 else torch.float32
+        with torch.random.fork_rng(devices=[]):
+            model = build_skeleton(self.config, dtype, trust_remote_code=self.args.trust_remote_code)
+            if self.args.use_peft:
+                add_adapters(model, self.args)
+        freeze(model, self._frozen, self.args.frozen_parameters)
+        if self.args.freeze_vision_tower:
+            vision_tower(model).requires_grad_(False)
+        for module in model.modules() if disables_dropout(self.args) else ():
+            # Those whose rate does not come from the config.
+            if isinstance(module, torch.nn.Dropout):
+                module.p = 0.0
+        return model
+
+
+def _with_router_loss(config: PreTrainedConfig, coefficient: float | None) -> PreTrainedConfig:
+    config = copy.deepcopy(config)
+    text = config.get_text_config()
+    if coefficient is not None and hasattr(text, "output_router_logits"):
+        if coefficient and not hasattr(text, "router_aux_loss_coef"):
+            raise UsageError(f"'{config.model_type}' has no router_aux_loss_coef to set: remove that key")
+        text.output_router_logits, text.router_aux_loss_coef = bool(coefficient), coefficient
+    return config
+
+
+def _choose_device(args: TrainingArguments) -> torch.device:
+    if args.full_determinism:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    if args.use_cpu or not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device())

@@ -1,0 +1,58 @@
+"""Losses at the head: what the engine asks of an objective while the head's weights are on the device."""
+
+from abc import abstractmethod
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from horizon.data.batch import Batch
+from horizon.model.head import HeadPass
+
+
+class HeadOutput(NamedTuple):
+    """What a loss makes of one micro-batch."""
+
+    loss: Tensor
+    """Its share of the step's loss, detached."""
+    log_probabilities: Tensor
+    """[rows, length], aligned with the labels, and zero where there is no target."""
+    hidden_gradient: Tensor | None
+    """The gradient of the head's input. None when gradients are off."""
+
+
+class HeadLoss(Protocol):
+    """A loss that is summed over micro-batches. It runs the head itself, both ways if gradients are on."""
+
+    def __call__(self, head: HeadPass, batch: Batch) -> HeadOutput: ...
+
+    def take_metrics(self) -> dict[str, float]:
+        """The sums of its own metrics since the last call."""
+        return {}
+
+
+class CrossEntropy(HeadLoss):
+    """Each target's negative log-probability times `weight`. The logits are computed once, for both directions."""
+
+    def __init__(self, weight: float) -> None:
+        self._weight = weight
+
+    def __call__(self, head: HeadPass, batch: Batch) -> HeadOutput:
+        weights = torch.full(head.targets.tokens.shape, -self._weight, device=head.targets.tokens.device)
+        scores, gradient = head.backward(weights) if torch.is_grad_enabled() else (head.forward(), None)
+        return HeadOutput(scores.sum() * -self._weight, head.aligned(scores), gradient)
+
+
+class LogProbabilityLoss(HeadLoss):
+    """Any function of the log-probabilities. Its gradient needs them first, so the logits are computed twice."""
+
+    @abstractmethod
+    def of_log_probabilities(self, log_probabilities: Tensor, batch: Batch) -> Tensor:
+        """The micro-batch's share of the loss. The log-probabilities are laid out as in `HeadOutput`."""
+
+    def __call__(self, head: HeadPass, batch: Batch) -> HeadOutput:
+        scores, gradient = head.forward().requires_grad_(torch.is_grad_enabled()), None
+        loss = self.of_log_probabilities(head.aligned(scores), batch)
+        if torch.is_grad_enabled():
+            scores, gradient = head.backward(torch.autograd.grad(loss, scores)[0].contiguous())
+        return HeadOutput(loss.detach().float(), head.aligned(scores), gradient)

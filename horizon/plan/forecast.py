@@ -1,0 +1,148 @@
+"""`horizon plan`: what a recipe will need and how fast it will run, from the model's config alone."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from horizon.checkpoint.repository import Repository
+from horizon.config import TrainingArguments
+from horizon.data import prepare
+from horizon.errors import UsageError
+from horizon.model import traits
+from horizon.model.blueprint import Blueprint
+from horizon.model.skeleton import is_vision_language
+from horizon.plan import Hardware, Planner, Workload
+from horizon.plan.hardware import GIB
+from horizon.plan.memory import WaveShape
+from horizon.plan.probe import measure_hardware
+from horizon.plan.ranks import RanksModel, Topology, rank_hardware
+from horizon.plan.refusal import explain
+from horizon.plan.sizing import batching_of, workload_for, workload_of
+from horizon.plan.timing import StepTime
+from horizon.store.machine import usable_cores
+
+_GRADIENT_PLACES = {
+    "host": "wait in host memory",
+    "device": "wait on the device",
+    "ring": "are applied during backward",
+}
+
+
+def forecast(
+    args: TrainingArguments, cores: int | None = None, may_run_flat: Callable[..., bool] | None = None
+) -> dict[str, Any]:
+    """A budget that the recipe states is taken to exist, so that another machine can be described.
+
+    Given `may_run_flat`, the check of that name in horizon/verify, this also reads the data for its real lengths.
+    """
+    assert args.model_name_or_path is not None
+    files = Repository(args.model_name_or_path, args.model_revision, args.trust_remote_code)
+    config = files.read_config()
+    offload = args.offload
+    if gpu_described := bool(offload.gpu_memory and not args.use_cpu):
+        args = args.model_copy(update={key: True for key in ("bf16", "torch_compile") if getattr(args, key) is None})
+    blueprint = Blueprint(config, args, other_gpu=gpu_described)
+    hardware = measure_hardware(blueprint)
+    if gpu_described and not hardware.on_gpu:
+        hardware = Hardware(None, hardware.host_bytes, usable_cores(), disk_bytes=hardware.disk_bytes)
+    hardware = dataclasses.replace(
+        hardware,
+        device_bytes=offload.gpu_memory or hardware.device_bytes,
+        host_bytes=offload.host_memory or hardware.host_bytes,
+        **({"cores": cores, "updates_per_second": None} if cores else {}),  # type: ignore[arg-type]
+    )
+    step = _workload_of_data(blueprint, files, may_run_flat) if may_run_flat else _workload_of_config(blueprint)
+    layout, ranks = blueprint.layout, args.num_processes or 1
+    topology = Topology(ranks, fabric="nvlink" if hardware.on_gpu else "gloo")
+    planner = Planner(blueprint, rank_hardware(hardware, layout, topology) if ranks > 1 else hardware)
+    plan = planner.search(step)
+    estimate, refusal = planner.estimate(plan, step), None if planner.fits(plan, step) else explain(planner, plan, step)
+    if ranks > 1:
+        model = RanksModel(planner, plan, step, topology)
+        time = model.step(model.choose(offload.delivery, offload.reduction))
+        host_bytes = planner.hardware.whole_host_bytes(estimate.host_bytes, layout.host_bytes)
+        estimate = dataclasses.replace(estimate, host_bytes=host_bytes, time=time)
+    first_tokens = min(plan.first_wave_tokens, step.usual_step)
+    batch_tokens = min(plan.batch_tokens, first_tokens)
+    first_wave = WaveShape(first_tokens, batch_tokens, step.row_tokens, last=first_tokens == step.usual_step)
+    model_bytes = layout.parameters * (config.dtype.itemsize if config.dtype else 2 if blueprint.bf16 else 4)
+    saved_bytes = blueprint.adapters.size_bytes if blueprint.adapters else model_bytes
+    policies = planner.policies(plan, first_wave)
+    bottleneck, relief = _bottleneck(estimate.time, recomputes=not {"keep", "products"}.issuperset(policies))
+    routes_bytes = planner.hardware.routes_device_bytes
+    return {
+        "parameters": layout.parameters,
+        "fits": refusal is None,
+        "refusal": refusal,
+        "device": "gpu" if hardware.on_gpu else "cpu",
+        "host_bytes": estimate.host_bytes + (0 if hardware.on_gpu else ranks * estimate.device_bytes),
+        "host_budget_bytes": hardware.host_bytes,
+        "gpu_bytes": planner.peak_bytes(plan, step) + routes_bytes if hardware.on_gpu else 0,
+        "gpu_budget_bytes": plan.budget_bytes + routes_bytes if hardware.on_gpu else 0,
+        "model_disk_bytes": model_bytes if args.lora_merge else saved_bytes,
+        "checkpoint_disk_bytes": saved_bytes + (0 if args.save_only_model else layout.state_bytes),
+        "scratch_disk_bytes": estimate.disk_bytes,
+        "gradients": plan.gradients,
+        "tokens_per_step": ranks * step.usual_step,
+        "real_lengths": may_run_flat is not None,
+        "tokens_per_second": ranks * step.usual_step / estimate.time.total,
+        "step_seconds": dataclasses.asdict(estimate.time),
+        "bottleneck": bottleneck,
+        "relief": relief,
+        "micro_batch_tokens": plan.batch_tokens,
+        "waves": 1 + -(-(step.usual_step - first_wave.tokens) // plan.wave_tokens),
+        "activations": dict(Counter(policies)),
+    }
+
+
+def _workload_of_config(blueprint: Blueprint) -> Workload:
+    args, config = blueprint.args, blueprint.config
+    row_tokens = args.max_length or getattr(config.get_text_config(), "max_position_embeddings", None)
+    if not row_tokens:
+        raise UsageError("The model's config gives no longest row, so set max_length")
+    kept = (
+        traits.depends_on_split(config) or traits.drops_layers(config) or (blueprint.random and args.full_determinism)
+    )
+    return workload_for(args, row_tokens, args.per_device_train_batch_size, kept=kept)
+
+
+def _workload_of_data(blueprint: Blueprint, files: Repository, may_run_flat: Callable[..., bool]) -> Workload:
+    args, config = blueprint.args, blueprint.config
+    data = prepare(args, files.read_processor(is_vision_language(config)), config)
+    assert data.train is not None
+    batching = batching_of(
+        blueprint, data, data.train, lambda: may_run_flat(config, args, images=data.has_images), train=True
+    )
+    return workload_of(args, batching, data.train, args.per_device_train_batch_size)
+
+
+def _bottleneck(time: StepTime, *, recomputes: bool) -> tuple[str, str]:
+    if max(time.update_wait, time.transfer_wait) < 0.15 * time.total:
+        return "compute", "more device memory, to recompute less" if recomputes else "a faster device"
+    if time.update_wait > time.transfer_wait:
+        return "the update", "more tokens a step, or more cores and memory bandwidth on the host"
+    return "transfers", "more tokens a step, or more device memory for larger waves"
+
+
+def describe(report: dict[str, Any]) -> str:
+    def size(key: str) -> str:
+        return f"{report[key] / GIB:,.1f} GiB"
+
+    policies = ", ".join(f"{count} {policy}" for policy, count in report["activations"].items())
+    lengths = "on average" if report["real_lengths"] else "if every row is max_length (--data reads the rows)"
+    lines = {
+        "Parameters": f"{report['parameters']:,}",
+        "Host memory": f"{size('host_bytes')} of {size('host_budget_bytes')}",
+        "GPU memory": f"{size('gpu_bytes')} of {size('gpu_budget_bytes')}" if report["gpu_bytes"] else "no GPU",
+        "Disk": f"{size('model_disk_bytes')} for the model, {size('checkpoint_disk_bytes')} for each checkpoint"
+        + f", {size('scratch_disk_bytes')} at disk_path" * bool(report["scratch_disk_bytes"]),
+        "Gradients": _GRADIENT_PLACES[report["gradients"]],
+        "Step": f"{report['tokens_per_step']:,} tokens {lengths}; waves: {report['waves']}; "
+        f"micro-batches of {report['micro_batch_tokens']:,} tokens",
+        "Blocks": policies,
+        "Predicted": f"{report['tokens_per_second']:,.0f} tokens/s",
+        "Bottleneck": f"{report['bottleneck']}; relieved by {report['relief']}",
+        "Fits": "yes" if report["fits"] else f"no. {report['refusal']}",
+    }
+    return "\n".join(f"{name:<13}{text}" for name, text in lines.items())

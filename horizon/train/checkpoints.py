@@ -1,0 +1,82 @@
+"""What a run saves, and finds again. horizon/checkpoint has the files' format."""
+
+import dataclasses
+import json
+import logging
+import math
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerState
+
+from horizon.checkpoint import TRAINER_STATE, Checkpoint, OutputDir, Resume
+from horizon.errors import UsageError
+from horizon.store.files import ExportRecord
+from horizon.store.scratch import same_disk
+from horizon.train.learning_rate import LearningRate
+from horizon.train.loaded import LoadedModel
+from horizon.train.setup import Setup
+
+logger = logging.getLogger(__name__)
+
+
+class Checkpoints:
+    """One run's checkpoints, in an `output` folder that it has claimed. All ranks call these, and rank 0 writes."""
+
+    def __init__(self, setup: Setup, output: OutputDir, resume: Resume) -> None:
+        self._setup, self.output, args = setup, output, setup.args
+        model = setup.ranks.on_main(lambda: setup.source.fingerprint)
+        lora = {"lora_alpha": str(args.lora_alpha)} if args.use_peft else {}
+        self._identity = {"model": model, "data set": setup.data.fingerprint, **lora}
+        """What must be the same for a checkpoint to be resumed."""
+        self.found = self.agreed(output.find(resume, self._identity))
+
+    def agreed(self, checkpoint: Checkpoint | None) -> Checkpoint | None:
+        if not self._setup.ranks.all_equal(checkpoint and checkpoint.step):
+            raise UsageError("The hosts find different checkpoints: put output_dir on a file system that all share")
+        return checkpoint
+
+    def check_space(self, length: LearningRate, *, store_exists: bool) -> None:
+        """Refuse a run whose checkpoints and final model will not fit on the disk."""
+        setup, args, layout = self._setup, self._setup.args, self._setup.blueprint.layout
+        steps_left = length.max_steps - (self.found.step if self.found else 0)
+        if self.found and steps_left <= 0:
+            return
+        every = args.save_steps if args.save_steps >= 1 else length.max_steps * args.save_steps
+        by_epoch = length.epochs * steps_left / max(length.max_steps, 1)
+        counts = {"no": 0, "steps": every and steps_left / every, "epoch": by_epoch, "best": bool(steps_left)}
+        saves, other_bytes = math.ceil(counts[args.save_strategy]), 0
+        if not store_exists and args.offload.disk_path and same_disk(args.offload.disk_path, self.output.path):
+            other_bytes = setup.plan.planner.estimate(setup.plan.current, setup.plan.workload).disk_bytes
+        if adapters := setup.blueprint.adapters:
+            reloaded = sum(layout.entries[name].spec.size_bytes for name in setup.source.reloaded(layout, adapters))
+            other_bytes += setup.export_bytes * args.lora_merge
+            self.output.check_space(adapters.size_bytes, layout, saves, reloaded, other_bytes)
+        else:
+            self.output.check_space(setup.export_bytes, layout, saves, setup.source.verbatim_bytes(layout), other_bytes)
+
+    def save(self, loaded: LoadedModel, state: TrainerState, run_state: dict[str, Any], *, resumable: bool) -> None:
+        setup, step = self._setup, state.global_step
+        if state.best_global_step == step:
+            state.best_model_checkpoint = str(self.output.path / f"checkpoint-{step}")
+
+        def fill(folder: Path) -> ExportRecord:
+            setup.objective.save(folder)
+            return loaded.model.export(setup.source, folder, setup.data.stop_token_ids, merge=False)
+
+        details = run_state, json.dumps(dataclasses.asdict(state), indent=2), state.best_model_checkpoint, resumable
+        path = setup.ranks.on_main(lambda: self.output.save(step, loaded.store, fill, self._identity, *details))
+        logger.info("Saved %s.", path)
+
+    def restore_best(self, loaded: LoadedModel, recorded_path: str) -> None:
+        # The folder may have moved since, or the run may have been resumed from another folder.
+        here = self.output.path / Path(recorded_path).name
+        best = here if here.exists() else recorded_path
+        logger.info("Loading the best model, from %s.", best)
+        self._setup.ranks.on_each_host(lambda: Checkpoint(best).restore_weights(loaded.store))
+
+
+def trainer_state(checkpoint: Checkpoint) -> TrainerState:
+    """A later transformers may have added fields to the state, or dropped some."""
+    saved = json.loads((checkpoint.path / TRAINER_STATE).read_bytes())
+    return TrainerState(**{f.name: saved[f.name] for f in dataclasses.fields(TrainerState) if f.name in saved})

@@ -1,0 +1,90 @@
+"""Passes without gradients: evaluating, and scoring rows."""
+
+import functools
+import itertools
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from horizon.data import Loader, Row, Rows, Step
+from horizon.errors import UsageError
+from horizon.model.losses import CrossEntropy, HeadLoss
+from horizon.objectives.custom import by_row
+from horizon.plan import Workload
+from horizon.plan.sizing import workload_for, workload_of
+from horizon.stream.engine import StepResult
+from horizon.stream.model import StreamedModel
+from horizon.train.batcher import Batcher
+from horizon.train.loop import retry_after_oom
+from horizon.train.setup import Setup
+
+logger = logging.getLogger(__name__)
+
+
+def evaluate(setup: Setup, model: StreamedModel, rows: Rows) -> dict[str, float]:
+    """The loss is the objective's own, or else the mean over all target tokens. It has no router loss."""
+    started, batcher, ranks = time.perf_counter(), setup.batcher_for(rows, train=False), setup.ranks
+    workload = workload_of(setup.args, batcher.batching, rows, setup.args.per_device_eval_batch_size)
+    loader = Loader(rows, setup.args, ranks.size * _steps_in_a_wave(setup, workload), train=False)
+    max_tokens = setup.plan.forward_plan(workload).batch_tokens
+    batches = (batch for step in loader for batch in batcher.lay_out(step, max_tokens))
+    loss = setup.objective.evaluation_loss(lambda: batcher.totals(batches))
+    total, targets, tokens, metrics = 0.0, 0, 0, Counter[str]()
+    for step in loader:
+        result = _forward(setup, model, batcher, workload, setup.objective.prepare(step), loss)
+        metrics.update(ranks.sum_by_name(result.metrics))
+        total -= sum(float(scores.sum(dtype=torch.float64)) for scores in result.log_probabilities)
+        targets += sum(batch.targets for batch in result.batches)
+        tokens += sum(batch.tokens for batch in result.batches)
+    total, targets, tokens = ranks.sum(total, targets, tokens)
+    seconds = time.perf_counter() - started
+    return {"loss": total / max(targets, 1), **metrics, "runtime": seconds, "tokens_per_second": tokens / seconds}
+
+
+def log_probabilities(setup: Setup, model: StreamedModel, rows: Iterable[Row]) -> Iterator[Any]:
+    """Each row's, on the host, in order."""
+    args, rows, batcher, usual = setup.args, iter(rows), setup.batcher_for(None, train=False), setup.plan.workload
+    size = args.per_device_train_batch_size
+    count = size * args.gradient_accumulation_steps * setup.ranks.size * _steps_in_a_wave(setup, usual)
+    while taken := list(itertools.islice(rows, count)):
+        step = Step([taken[start : start + size] for start in range(0, len(taken), size)], ends_epoch=False)
+        kept = batcher.batching.micro_batches != "dissolve"
+        workload = workload_for(args, max(map(len, taken)) or usual.row_tokens, size, kept=kept)
+        result = _forward(setup, model, batcher, workload, step, CrossEntropy(1.0))
+        found: dict[Row, Any] = {}
+        for batch, scores in zip(result.batches, result.log_probabilities, strict=True):
+            if len(batch.columns) != len(batch.rows):
+                raise UsageError("log_probabilities needs a data_collator that neither joins rows nor drops any")
+            found.update(zip(batch.rows, by_row(scores.cpu(), batch), strict=True))
+        parts = setup.ranks.gather({index: found[row] for index, row in enumerate(taken) if row in found})
+        yield from (scores for _, scores in sorted(item for part in parts for item in part.items()))
+
+
+def warn_if_too_large(setup: Setup, rows: Rows) -> None:
+    """Only a warning, since it goes by the largest batch that the rows could make."""
+    size = setup.args.per_device_eval_batch_size
+    workload = workload_of(setup.args, setup.batcher_for(rows, train=False).batching, rows, size)
+    if not setup.plan.planner.forward.fits(setup.plan.forward_plan(workload), workload):
+        key = "per_device_eval_batch_size" if workload.fixed_batch_tokens and size > 1 else "max_length"
+        logger.warning("The largest batch of the evaluation may not fit in the device's memory: lower %s.", key)
+
+
+def _steps_in_a_wave(setup: Setup, workload: Workload) -> int:
+    """Each pass streams the whole model, so it takes as many steps' rows as a wave holds."""
+    if setup.data.collator is not None or setup.data.has_images:
+        return 1  # The rows' lengths then say little of the memory that they take once collated.
+    return max(setup.plan.forward_plan(workload).wave_tokens // workload.usual_step, 1)
+
+
+def _forward(
+    setup: Setup, model: StreamedModel, batcher: Batcher, workload: Workload, step: Step, loss: HeadLoss
+) -> StepResult:
+    def attempt() -> StepResult:
+        batches = batcher.lay_out(step, setup.plan.forward_plan(workload).batch_tokens)
+        return model.forward(setup.ranks.align(functools.partial(setup.plan.forward_schedule, workload, batches)), loss)
+
+    return retry_after_oom(attempt, functools.partial(setup.plan.replan_forward_after_oom, workload))

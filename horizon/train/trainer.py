@@ -1,0 +1,265 @@
+"""The public trainer. It builds the model, the optimizer and the objective, and runs the loop.
+
+Note [Frozen garbage]
+A full garbage collection walks all that torch, transformers and the compiler have made. That slows the compiler, and
+leaves the GPU idle for most of a second. So a GPU run freezes those objects, at its start and after its first step.
+"""
+
+import gc
+import logging
+import os
+import signal
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel, TrainerState
+from transformers.trainer_utils import TrainOutput
+
+from horizon.checkpoint import TRAINER_STATE, Checkpoint, OutputDir, Resume
+from horizon.checkpoint.source import Source
+from horizon.config import TrainingArguments
+from horizon.config.arguments import documents_per_row
+from horizon.data import Loader, Row, Rows, prepare
+from horizon.dp import join
+from horizon.errors import UsageError
+from horizon.model.blueprint import Blueprint
+from horizon.objectives import ComputeLoss, objective_for
+from horizon.train import evaluation
+from horizon.train.callbacks import Callbacks, check_report_to
+from horizon.train.checkpoints import Checkpoints, trainer_state
+from horizon.train.console import setup_logging
+from horizon.train.learning_rate import LearningRate
+from horizon.train.loaded import LoadedModel
+from horizon.train.loop import train_steps
+from horizon.train.metrics import Metrics
+from horizon.train.run import Run
+from horizon.train.setup import Setup
+from horizon.train.signals import StopRequests
+from horizon.train.trace import Trace
+
+logger = logging.getLogger(__name__)
+
+_FOLLOWER = "import horizon.dp; horizon.dp.follow(horizon.Trainer)"
+
+
+class Trainer:
+    """Fully fine-tunes a causal language model whose parameters and optimizer state stay in host memory.
+
+    `model` is a Hub id, a folder, a `PreTrainedModel` (copied at once, and left as it is) or a config (random weights),
+    and defaults to `args.model_name_or_path`. The data sets default to those that `args` names. Constructing a trainer
+    checks everything that can be checked without weights. Those in files load when they are first needed.
+
+    `compute_loss(log_probabilities, columns, totals)` gives one row's share of the loss: see docs/custom-losses.md.
+
+    With `args.num_processes` this process is rank 0 and starts the others. Under torchrun, all make the same calls.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike | PreTrainedModel | PreTrainedConfig | None = None,
+        args: TrainingArguments | None = None,
+        *,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        data_collator: Any = None,
+        callbacks: Iterable[Any] | None = None,
+        compute_loss: ComputeLoss | None = None,
+    ) -> None:
+        setup_logging()
+        self.args = args = TrainingArguments() if args is None else args
+        if not isinstance(args, TrainingArguments):
+            raise UsageError(f"args is a {type(args).__module__}.{type(args).__name__}: use horizon.TrainingArguments")
+        if (model := args.model_name_or_path if model is None else model) is None:
+            raise UsageError("There is no model: pass one, or set model_name_or_path")
+        if compute_loss is not None and not callable(compute_loss):
+            raise UsageError("compute_loss cannot be called: pass a function of (log_probabilities, columns, totals)")
+        check_report_to(args)
+        source = Source(model, args, processing_class)
+        given = {"train_dataset": train_dataset, "eval_dataset": eval_dataset, "data_collator": data_collator}
+        # Followers need no weights, which reach them through the store.
+        shared = {"model": model if source.folder else source.config, "args": args, "compute_loss": compute_loss}
+        self._ranks = ranks = join(args, _FOLLOWER, lambda: shared | given | {"processing_class": source.processor})
+        self._leave_ranks = weakref.finalize(self, ranks.close)
+        self._loaded: LoadedModel | None = None
+        try:
+            with ranks.supervised():
+                source.frozen = ranks.on_main(lambda: source.frozen)
+                blueprint, self.processing_class = Blueprint(source.config, args, source.frozen), source.processor
+                data = prepare(args, source.processor, source.config, **given)
+                self._setup = setup = Setup(source, blueprint, data, objective_for(args, compute_loss), ranks)
+                if data.eval is not None:
+                    evaluation.warn_if_too_large(setup, data.eval)
+                if any(ranks.gather(isinstance(model, PreTrainedModel))):
+                    self._load()
+                    source.release_model(blueprint.layout)
+                self._callbacks = Callbacks(args, blueprint.skeleton, source.processor, callbacks, ranks)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def state(self) -> TrainerState:
+        return self._callbacks.state
+
+    def train(self, resume_from_checkpoint: bool | str | os.PathLike | None = None) -> TrainOutput:
+        """Run to the end. After SIGTERM or Ctrl-C, finish the step, save, and raise SystemExit or KeyboardInterrupt."""
+        setup, ranks, args = self._setup, self._ranks, self.args
+        if setup.data.train is None:
+            raise UsageError("There is nothing to train on: pass train_dataset, or set datasets")
+        self._check_open()
+        resume = args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
+        loader = Loader(setup.data.train, args, ranks.size)
+        self._call_on_followers("train", resume)
+        with ranks.supervised(), ExitStack() as cleanup:
+            run = self._start_run(loader, resume, cleanup)
+            train_steps(run, run.loaded.model, run.loaded.optimizer, setup)
+            output = run.finish()
+        if run.signal:
+            raise KeyboardInterrupt if run.signal == signal.SIGINT else SystemExit(128 + run.signal)
+        return output
+
+    def evaluate(self, eval_dataset: Any = None, metric_key_prefix: str = "eval") -> dict[str, float]:
+        """The loss over the whole evaluation set: by default, the mean over its target tokens."""
+        self._call_on_followers("evaluate", eval_dataset, metric_key_prefix)
+        with self._ranks.supervised():
+            return self._evaluate(eval_dataset, metric_key_prefix)
+
+    def log_probabilities(self, rows: Any) -> list[Any]:
+        """For each row, those of its target tokens under the current weights, as `compute_loss` would get them."""
+        self._ranks.call_on_followers("log_probabilities", rows)
+        with self._ranks.supervised():
+            encoded = self._setup.data.encode(rows)
+            scores = evaluation.log_probabilities(
+                self._setup, self._load().model, (r for r in encoded if r is not None)
+            )
+            dropped = torch.zeros(0) if documents_per_row(self.args) == 1 else (torch.zeros(0), torch.zeros(0))
+            return [dropped if row is None else next(scores) for row in encoded]
+
+    def save_model(self, output_dir: str | os.PathLike | None = None) -> None:
+        """Write the model in its source's form, or the adapter, with its tokenizer, for `from_pretrained` to load."""
+        folder, setup = Path(self.args.output_dir if output_dir is None else output_dir), self._setup
+        self._check_open()
+        if not self._loaded:
+            self._ranks.call_on_followers("save_model")
+            with self._ranks.supervised():
+                self._load()
+        # The other ranks do not wait here, so that a script may call this on rank 0 alone.
+        if self._ranks.is_main:
+            with self._ranks.without_timeout():
+                self._load().optimizer.wait()
+                self._load().model.export(setup.source, folder, setup.data.stop_token_ids, merge=self.args.lora_merge)
+            self.state.save_to_json(folder / TRAINER_STATE)
+            logger.info("Saved the model in %s.", folder)
+
+    def close(self) -> None:
+        """Free the host and GPU memory now, and end any other ranks. Whatever was not saved is gone."""
+        self._unload()
+        self._leave_ranks()
+
+    def _start_run(self, loader: Loader, resume: Resume, cleanup: ExitStack) -> Run:
+        """Everything that can refuse the run comes before the weights load, and before anything is deleted."""
+        setup, ranks, args, output = self._setup, self._ranks, self.args, OutputDir(self.args)
+        ranks.on_main(lambda: output.claim(resume, setup.source.folder))
+        cleanup.callback(output.release)
+        learning_rate = LearningRate(args, loader.steps_per_epoch, self._callbacks.handler.optimizer)
+        sizes = learning_rate.max_steps, args.per_device_train_batch_size, args.gradient_accumulation_steps
+        if not ranks.all_equal((setup.data.fingerprint, loader.state_dict(), args.seed, sizes)):
+            raise UsageError(
+                "The ranks have different data or settings: give each the whole data set, and the same seed and sizes"
+            )
+        checkpoints = Checkpoints(setup, output, resume)
+        if resume and not checkpoints.found and self._loaded and self._loaded.trained:
+            # Starting afresh means from the source, not from what a failed attempt left in the store.
+            ranks.on_each_host(setup.source.check_loadable)
+            self._unload()
+        ranks.on_main(lambda: checkpoints.check_space(learning_rate, store_exists=bool(self._loaded)))
+        trace = Trace(args.trace_path) if args.trace_path and ranks.is_main else None
+        if checkpoints.found:
+            loader.load_state_dict(checkpoints.found.run_state["data"])  # It refuses another order of the rows.
+        if setup.blueprint.on_gpu:
+            gc.freeze()  # See Note [Frozen garbage].
+            cleanup.callback(gc.unfreeze)
+        loaded = self._load_for_run(checkpoints.found, learning_rate.max_steps)
+        loaded.model.engine.streams.timeline.traces_work = trace is not None
+        restored = checkpoints.agreed(checkpoints.found and loaded.checkpoint)
+        if restored:
+            loader.load_state_dict(restored.run_state["data"])
+            setup.plan.resume(restored.run_state["planner"])
+            logger.info("Resuming from %s.", restored.path)
+        ranks.on_main(output.discard_overwritten)
+        cleanup.callback(self._callbacks.end)
+        self._callbacks.handler.lr_scheduler = learning_rate.scheduler
+        self._callbacks.begin(
+            learning_rate.max_steps, learning_rate.epochs, trainer_state(restored) if restored else None
+        )
+        metrics = Metrics(setup.blueprint, ranks, trace, restored.run_state if restored else {})
+        stop = cleanup.enter_context(StopRequests())
+        return Run(setup, loaded, loader, learning_rate, checkpoints, self._callbacks, metrics, stop, self._evaluate)
+
+    def _load_for_run(self, checkpoint: Checkpoint | None, max_steps: int) -> LoadedModel:
+        setup = self._setup
+        setup.plan.choose_kernels(max_steps, checkpoint and checkpoint.run_state["planner"])
+        if checkpoint:
+            setup.objective.load(checkpoint.path)
+        # Before restoring, so that evaluation rows which the checkpoint has not met still get the original model.
+        for rows in setup.data.sets:
+            setup.objective.before_rows(rows, self._score_with_original_model)
+        sample = setup.sample_schedule()
+        if self._loaded:
+            self._loaded.model.start_compiling(sample)
+            with ExitStack() as on_failure:
+                if checkpoint:
+                    on_failure.callback(self._unload)  # The store would be half filled.
+                    self._loaded.restore(checkpoint)
+                    on_failure.pop_all()
+            self._loaded.model.finish_compiling()
+        self._loaded = self._loaded or LoadedModel(setup, checkpoint, sample)
+        self._loaded.trained = True
+        return self._loaded
+
+    def _load(self) -> LoadedModel:
+        self._check_open()
+        self._loaded = self._loaded or LoadedModel(self._setup)
+        return self._loaded
+
+    def _unload(self) -> None:
+        loaded, self._loaded = self._loaded, None
+        if loaded:
+            loaded.close()
+
+    def _check_open(self) -> None:
+        if not self._leave_ranks.alive:
+            raise UsageError("This trainer is closed, and its weights are gone: make a new one")
+
+    def _score_with_original_model(self, rows: Iterable[Row]) -> Iterator[Any]:
+        if self._loaded and self._loaded.trained:
+            raise UsageError(
+                "These pairs have no reference log-probabilities, and training has replaced the original model: "
+                "give them to the Trainer as eval_dataset, or evaluate them once before train()"
+            )
+        return evaluation.log_probabilities(self._setup, self._load().model, rows)
+
+    def _evaluate(self, eval_dataset: Any = None, metric_key_prefix: str = "eval") -> dict[str, float]:
+        setup = self._setup
+        rows = setup.data.eval if eval_dataset is None else setup.data.rows(eval_dataset)
+        if not isinstance(rows, Rows):
+            raise UsageError("There is nothing to evaluate on: pass eval_dataset, or set eval_datasets or eval_split")
+        setup.objective.before_rows(rows, self._score_with_original_model)
+        results = evaluation.evaluate(setup, self._load().model, rows)
+        metrics = {f"{metric_key_prefix}_{name}": value for name, value in results.items()}
+        self._callbacks.log(metrics)
+        self._callbacks.event("on_evaluate", metrics=metrics)
+        return metrics
+
+    def _call_on_followers(self, method: str, *arguments: Any) -> None:
+        self._ranks.call_on_followers("_update_args", self.args)
+        self._ranks.call_on_followers(method, *arguments)
+
+    def _update_args(self, args: TrainingArguments) -> None:
+        """On a follower: take over what the user has changed in rank 0's `args`."""
+        self.args.__dict__.update(args)
