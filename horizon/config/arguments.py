@@ -110,7 +110,10 @@ class TrainingArguments(Settings):
     dataset_dir: Location = Field(default="data", description="Where to look for LLaMA-Factory's `dataset_info.json`.")
     dataset_num_proc: Integer | None = Field(default=None, gt=0, description="Processes that tokenise.")
     dataset_text_field: Text = Field(default="text", description="The column that holds plain text.")
-    max_length: Integer | None = Field(default=1024, gt=0, description="Longer rows are cut to this many tokens.")
+    max_length: Integer | None = Field(default=1024, gt=0, description="The most tokens in a row.")
+    long_rows: Literal["truncate", "split", "drop"] = Field(
+        default="truncate", description="A row over `max_length` is cut, split into several rows, or left out."
+    )
     packing: bool = Field(default=False, description="Fill each sequence of `max_length` tokens with several rows.")
     assistant_only_loss: bool = Field(default=True, description="In chat rows, train on the assistant's tokens only.")
     completion_only_loss: bool | None = Field(
@@ -118,6 +121,9 @@ class TrainingArguments(Settings):
     )
     chat_template_path: Location | None = Field(
         default=None, description="A Jinja file, or a model whose chat template replaces this model's."
+    )
+    allow_dropped_content: bool = Field(
+        default=False, description="Train although the chat template leaves out part of a reply."
     )
     eos_token: Text | None = Field(default=None, description="The token that ends a row. Unset, the tokenizer's.")
     pad_token: Text | None = Field(default=None, description="The token that pads a row. Unset, the tokenizer's.")
