@@ -10,7 +10,7 @@ import itertools
 import json
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -18,17 +18,15 @@ from pathlib import Path
 import torch
 
 from horizon.checkpoint.conversion import TensorMapping
+from horizon.checkpoint.ownership import ADAPTER_CONFIG, ADAPTER_WEIGHTS, files_in
 from horizon.checkpoint.repository import INDEX, WEIGHTS
+from horizon.checkpoint.tokenizer_files import OVERRIDING_FILES
 from horizon.errors import HorizonError
 from horizon.store import Store, TensorSpec
 from horizon.store.files import ExportRecord, TensorFile, TensorGroup, flat_slices, shard, sync, trim_heap, write_files
 
 SHARD_BYTES = 2 << 30
-OVERRIDING_FILES = ("special_tokens_map.json", "added_tokens.json", "chat_template.json", "chat_template.jinja")
-"""Left over from another tokenizer, these would change how the new one loads."""
-
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
-_ADAPTER_FILES = (ADAPTER_WEIGHTS, "adapter_config.json")
+_ADAPTER_FILES = (ADAPTER_WEIGHTS, ADAPTER_CONFIG)
 """Left beside a whole model, these would be loaded in its place."""
 
 _STAGING = ".partial-model"
@@ -140,12 +138,19 @@ def _unused_shard_names(folder: Path, count: int) -> list[str]:
     return next(names for names in choices if not any((folder / name).exists() for name in names))
 
 
+def stale_files(folder: Path, written: Collection[str]) -> set[str]:
+    """What an export of these files deletes in `folder`, since it would be loaded with them or in their place."""
+    stale = [*_ADAPTER_FILES, *(OVERRIDING_FILES if "tokenizer_config.json" in written else ())]
+    is_model = ADAPTER_WEIGHTS not in written  # An adapter must leave the weights beside it, which may be its base.
+    names = {path.name for path in folder.glob("*")}.difference(written)
+    return {name for name in names if name in stale or (is_model and _WEIGHT_FILE.fullmatch(name))}
+
+
 def _publish(staging: Path, folder: Path) -> None:
     """Move in the shards, then the one file that makes loaders use them, then the rest. Then delete what is stale."""
     weight_files = {path.name for path in staging.glob("*.safetensors")}
     switch = next((name for name in (WEIGHTS, ADAPTER_WEIGHTS) if name in weight_files), INDEX)
-    is_model = switch != ADAPTER_WEIGHTS  # An adapter must leave the weights beside it, which may be its base.
-    written = {path.relative_to(staging).as_posix() for path in staging.rglob("*") if path.is_file()}
+    written = files_in(staging)
     for name in weight_files - {switch}:
         (staging / name).replace(folder / name)
     sync(folder)
@@ -157,8 +162,6 @@ def _publish(staging: Path, folder: Path) -> None:
         (folder / name).parent.mkdir(exist_ok=True)
         (staging / name).replace(folder / name)
     sync(folder)
-    stale = [*_ADAPTER_FILES, *(OVERRIDING_FILES if "tokenizer_config.json" in written else ())]
-    for path in folder.iterdir():
-        if path.name not in written and ((is_model and _WEIGHT_FILE.fullmatch(path.name)) or path.name in stale):
-            path.unlink()
+    for name in stale_files(folder, written):
+        (folder / name).unlink()
     sync(folder)

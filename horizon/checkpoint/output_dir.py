@@ -14,11 +14,14 @@ import re
 import shutil
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
 from horizon.checkpoint.checkpoint import Checkpoint, DamagedCheckpointError
+from horizon.checkpoint.deleting import delete_checkpoint, delete_replaced, delete_tree
 from horizon.checkpoint.manifest import MANIFEST, TRAINER_STATE, Contents, NewerFormatError
+from horizon.checkpoint.ownership import checkpoint_files, holds_model, is_checkpoint
 from horizon.checkpoint.writing import write_checkpoint
 from horizon.config import TrainingArguments
 from horizon.errors import HorizonError, UsageError
@@ -30,7 +33,6 @@ logger = logging.getLogger(__name__)
 Resume = bool | str | os.PathLike | None
 
 _CHECKPOINT = re.compile(r"checkpoint-(0|[1-9][0-9]*)")
-_MODEL_PATTERNS = ("model*.safetensors", "adapter_model.safetensors", "pytorch_model*.bin")
 _PARTIAL, _REPLACED = ".partial-", ".replaced-"
 
 _locks: weakref.WeakSet[IO] = weakref.WeakSet()
@@ -72,6 +74,12 @@ class OutputDir:
                 resume = Path(resume).resolve().parent == self.path.resolve()
             if not (resume and checkpoints):
                 self._plan_overwrite(checkpoints, source_folder)
+            elif self._args.overwrite_output_dir:
+                logger.warning(
+                    "resume_from_checkpoint wins over overwrite_output_dir, so the run in %s is continued. "
+                    "To start again, remove resume_from_checkpoint.",
+                    self.path,
+                )
         except BaseException:
             self.release()
             raise
@@ -102,22 +110,27 @@ class OutputDir:
     def _recover_from_crash(self) -> None:
         """See Note [Whole or absent]."""
         for path in self.path.glob(f"{_PARTIAL}checkpoint-*"):
-            _delete(path)
+            delete_tree(path)
         for path in self.path.glob(f"{_REPLACED}checkpoint-*"):
             original = self.path / path.name.removeprefix(_REPLACED)
             if original.exists():
-                _delete(path)
+                delete_replaced(path, original)
             else:
                 path.rename(original)
 
     def _plan_overwrite(self, checkpoints: dict[int, Path], source_folder: Path | None) -> None:
+        if foreign := [path for path in checkpoints.values() if not checkpoint_files(path)]:
+            raise UsageError(
+                f"{foreign[0]} is not a checkpoint that Horizon wrote, so a run can neither resume nor replace it: "
+                f"move it, or choose another output_dir"
+            )
         if not self._args.overwrite_output_dir:
             if checkpoints:
                 raise UsageError(
                     f"{self.path} holds the checkpoints of an earlier run: set resume_from_checkpoint: true to "
                     f"continue it, overwrite_output_dir: true to replace it, or choose another output_dir"
                 )
-            if any(any(self.path.glob(pattern)) for pattern in _MODEL_PATTERNS):
+            if holds_model(self.path):
                 raise UsageError(
                     f"{self.path} already holds a model: set overwrite_output_dir: true to replace it, "
                     f"or choose another output_dir"
@@ -138,7 +151,7 @@ class OutputDir:
 
     def _checkpoints(self) -> dict[int, Path]:
         """The checkpoint folders by step, the newest first."""
-        paths = [path for path in self.path.glob("checkpoint-*") if path.is_dir()]
+        paths = [path for path in self.path.glob("checkpoint-*") if path.is_dir() and is_checkpoint(path)]
         steps = {int(match[1]): path for path in paths if (match := _CHECKPOINT.fullmatch(path.name))}
         return dict(sorted(steps.items(), reverse=True))
 
@@ -229,10 +242,11 @@ class OutputDir:
         trainer_state_json: str,
         keep: str | os.PathLike | None = None,
         resumable: bool = False,
+        good_step: int | None = None,
     ) -> Path:
         """Write checkpoint-`step`, then delete old ones, except `keep`. See Note [Whole or absent].
 
-        A `resumable` checkpoint holds the optimizer state, whatever `save_only_model` says.
+        A `resumable` checkpoint holds the optimizer state, whatever `save_only_model` says. See `rotate` for the rest.
         """
         path = self.path / f"checkpoint-{step}"
         partial, replaced = path.with_name(_PARTIAL + path.name), path.with_name(_REPLACED + path.name)
@@ -253,14 +267,22 @@ class OutputDir:
                 f"Earlier checkpoints are intact: mend that, then resume"
             ) from error
         finally:
-            _delete(partial)
-        _delete(replaced)
+            delete_tree(partial)
+        delete_replaced(replaced, path)
         self._damaged.discard(path.name)
-        self._rotate(step, None if keep is None else Path(keep).name)
+        self.rotate(step, keep, good_step)
         return path
 
-    def _rotate(self, step: int, best_name: str | None) -> None:
-        """Apply `save_total_limit`. The checkpoint of `step` and the best one are always kept."""
+    def newest_up_to(self, step: int) -> Path | None:
+        """The newest checkpoint that looks whole, among those of this step or an earlier one."""
+        for saved_step, path in self._checkpoints().items():
+            if saved_step <= step and path.name not in self._damaged:
+                with suppress(DamagedCheckpointError, NewerFormatError):
+                    return Checkpoint(path).path
+        return None
+
+    def rotate(self, step: int, best: str | os.PathLike | None, good_step: int | None) -> None:
+        """Apply `save_total_limit`. The checkpoint of `step`, the `best` and the newest up to `good_step` stay."""
         limit = self._args.save_total_limit
         if limit is None:
             return
@@ -277,17 +299,16 @@ class OutputDir:
                     damaged.append(path)
                 except NewerFormatError:
                     continue
-        others = [path for path in intact if path.name != best_name]
+        good = None if good_step is None else self.newest_up_to(good_step)
+        kept = {Path(path).name for path in (best, good) if path is not None}
+        others = [path for path in intact if path.name not in kept]
         room = max(limit - 1 - (len(intact) - len(others)), 0)
         for path in (*others[room:], *damaged):
-            if path.name != best_name:
+            if path.name not in kept:
                 self._discard(path)
 
     def _discard(self, path: Path) -> None:
-        try:
-            _delete(path.rename(path.with_name(_PARTIAL + path.name)))
-        except OSError as error:
-            logger.warning("Could not delete %s: %s.", path, error.strerror)
+        delete_checkpoint(path, path.with_name(_PARTIAL + path.name))
 
 
 def _check_exists(path: Path) -> None:
@@ -296,10 +317,3 @@ def _check_exists(path: Path) -> None:
             f"resume_from_checkpoint: {path} is not a Horizon checkpoint, as it has no {MANIFEST}: "
             f"give a checkpoint-N folder, or true for the newest"
         )
-
-
-def _delete(path: Path) -> None:
-    if path.is_symlink():
-        path.unlink()
-    else:
-        shutil.rmtree(path, ignore_errors=True)

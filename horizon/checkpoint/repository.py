@@ -6,8 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 from huggingface_hub import errors as hub_errors
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from transformers import CONFIG_MAPPING, AutoConfig, AutoProcessor, AutoTokenizer, PreTrainedConfig
 from transformers.utils import has_file
 
@@ -20,7 +20,7 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
-_AUXILIARY_PATTERNS = (
+AUXILIARY_PATTERNS = (
     *("config.json", "generation_config.json", "LICENSE*", "NOTICE*"),
     *(*_TOKENIZER_FILES, "special_tokens_map.json", "added_tokens.json", "vocab.txt", "merges.txt"),
     *("*.model", "tokenizer.model.v*", "*.tiktoken", "*.spm"),
@@ -42,19 +42,6 @@ class Repository:
             self._revision = self.folder.name
         elif not (self.folder / "config.json").is_file():
             raise UsageError(f"the folder {name!r} has no config.json: give the folder of a whole Hugging Face model")
-
-    @classmethod
-    def of_config(cls, config: PreTrainedConfig, trust_remote_code: bool) -> "Repository | None":
-        """The repository that a config was loaded from, if that is still on this machine."""
-        name, commit = str(config.name_or_path), getattr(config, "_commit_hash", None)
-        try:
-            found = name and (
-                (Path(name) / "config.json").is_file()
-                or isinstance(try_to_load_from_cache(name, "config.json", revision=commit), str)
-            )
-        except hub_errors.HFValidationError:
-            return None
-        return cls(name, commit, trust_remote_code) if found else None
 
     def _find_on_hub(self) -> Path:
         subject = f"the model {self.name!r}"
@@ -85,11 +72,25 @@ class Repository:
                 return None
             try:
                 hf_hub_download(self.name, name, revision=self._revision)
+            except hub_errors.LocalEntryNotFoundError as error:
+                # The Hub gave no answer, so the file may well exist.
+                if not constants.HF_HUB_OFFLINE:
+                    raise HorizonError(
+                        f"the Hub did not answer when asked for {name} of {self.name!r}: try again, "
+                        f"or set HF_HUB_OFFLINE=1 to use only the files that are cached"
+                    ) from error
+                if name == "generation_config.json":
+                    logger.warning("%r has no cached %s, so exports get default settings.", self.name, name)
+                return None
             except hub_errors.EntryNotFoundError:
                 return None
             except OSError as error:
                 raise HorizonError(f"could not fetch {name} of {self.name!r}: {first_paragraph(error)}") from error
         return path if path.is_file() else None
+
+    def _has_any(self, names: tuple[str, ...]) -> bool:
+        """The Hub is asked only if none of the files is here."""
+        return any((self.folder / name).is_file() for name in names) or any(map(self._fetch, names))
 
     def _from_pretrained(self, auto_class: Any) -> Any:
         location = self.name if self.on_hub else str(self.folder)
@@ -120,10 +121,11 @@ class Repository:
             raise UsageError(f"config.json of {self.name!r} is not valid: {first_paragraph(error)}") from error
 
     def read_processor(self, with_images: bool) -> Any:
-        if not any(map(self._fetch, _TOKENIZER_FILES)):
+        if not self._has_any(_TOKENIZER_FILES):
             return None
+        with_images = with_images and self._has_any(_PROCESSOR_FILES)
         try:
-            if with_images and any(map(self._fetch, _PROCESSOR_FILES)):
+            if with_images:
                 try:
                     return self._from_pretrained(AutoProcessor)
                 except ImportError as error:
@@ -136,8 +138,11 @@ class Repository:
 
     def check_weights(self) -> None:
         """Refuse a model with no safetensors. Weights on this machine are opened, so their headers are checked too."""
-        local = (self.folder / WEIGHTS).is_file()
-        if not (local or self._fetch(INDEX) or (self.on_hub and has_file(self.name, WEIGHTS, revision=self._revision))):
+        found = (self.folder / WEIGHTS).is_file() or self._fetch(INDEX)
+        # has_file downloads nothing, but also says no when the Hub does not answer. _fetch tells the two apart.
+        if not (
+            found or (self.on_hub and has_file(self.name, WEIGHTS, revision=self._revision)) or self._fetch(WEIGHTS)
+        ):
             raise UsageError(
                 f"{self.name!r} has no {WEIGHTS} or {INDEX}: convert its weights with from_pretrained and "
                 f"save_pretrained, or pass the loaded model to Trainer"
@@ -171,7 +176,11 @@ class Repository:
         settings = self._read_json("config.json")
         for name in ("generation_config.json", *(_PROCESSOR_FILES if "vision_config" in settings else ())):
             self._fetch(name)
-        patterns = (*_AUXILIARY_PATTERNS, *(["*.py"] if self._trust_remote_code else []))
+        return self.files_at_hand()
+
+    def files_at_hand(self) -> dict[str, bytes]:
+        """Those of `auxiliary_files` that are on this machine now."""
+        patterns = (*AUXILIARY_PATTERNS, *(["*.py"] if self._trust_remote_code else []))
         paths = [path for pattern in patterns for path in self.folder.glob(pattern) if path.is_file()]
         if self.folder / "generation_config.json" in paths:
             self._read_json("generation_config.json")  # Refuse a broken file now, not when the export edits it.

@@ -10,19 +10,23 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 
 from horizon.checkpoint.checks import check_config, check_mappings, check_model
+from horizon.checkpoint.config_files import write_config, write_generation_config
 from horizon.checkpoint.conversion import TensorMapping, default_file_tensors, find_mappings, store_names
-from horizon.checkpoint.export import ADAPTER_WEIGHTS, OVERRIDING_FILES, ExportReader, replacing, write_weights
+from horizon.checkpoint.export import ExportReader, replacing, write_weights
 from horizon.checkpoint.fingerprint import checksum_of_model, fingerprint
 from horizon.checkpoint.initialize import initialize
 from horizon.checkpoint.load import load_files, load_model
+from horizon.checkpoint.origin import find_origins, read_common_processor
+from horizon.checkpoint.ownership import ADAPTER_WEIGHTS
 from horizon.checkpoint.repository import Repository
+from horizon.checkpoint.tokenizer_files import TokenizerFiles, write_all
 from horizon.config import TrainingArguments
-from horizon.errors import HorizonError, UsageError, first_paragraph
-from horizon.model.adapters import Adapters
+from horizon.errors import HorizonError, UsageError
+from horizon.model.adapters import Adapters, embedding_groups
 from horizon.model.skeleton import build_skeleton, is_vision_language
 from horizon.store import Layout, Store
 from horizon.store.files import DamagedFileError, ExportRecord, TensorFile, flat_slices, write_files
@@ -45,6 +49,10 @@ class _GivenModel:
         """After `release`, only copies of the frozen tensors that the store holds rounded."""
         self._owned, self._weak = model, weakref.ref(model)
         self._checksum = ""
+
+    @property
+    def alive(self) -> bool:
+        return self._weak() is not None
 
     def get(self) -> PreTrainedModel:
         """The model as it was passed in. After `release`, only while its user keeps it alive and unchanged."""
@@ -117,10 +125,28 @@ class Source:
         """The tokenizer or the processor, or None. A model in memory uses that of the place it was loaded from."""
         if self._given_processor is not None:
             return self._given_processor
-        repository = self._repository or Repository.of_config(self.config, self._args.trust_remote_code)
-        processor = None if repository is None else repository.read_processor(is_vision_language(self.config))
+        processor = read_common_processor(self._origins, is_vision_language(self.config))
         self._processor_as_loaded = _tokenizer_settings(processor)
         return processor
+
+    @property
+    def user_holds_model(self) -> bool:
+        """Whether the source is a `PreTrainedModel` that is still in memory."""
+        return self._model is not None and self._model.alive
+
+    @property
+    def is_random(self) -> bool:
+        """Whether the source is a config, whose weights are drawn from the seed."""
+        return not self._has_weights
+
+    @property
+    def file_names(self) -> set[str]:
+        """Of the config, tokenizer and processor files."""
+        return set(self._small_files)
+
+    def read_small_files(self) -> None:
+        """Read now what exports will copy. After training, the Hub may not answer or the folder be gone."""
+        _ = self._small_files
 
     def load(self, store: Store, device: torch.device | str) -> None:
         """Fill the store's weights. `device` is where random weights are drawn."""
@@ -161,20 +187,42 @@ class Source:
         skeleton, mappings = self._file_form(store.layout)
         weights = ExportReader(store, store_names(skeleton), *self._originals(), merged.merged(store) if merged else {})
         with replacing(Path(folder)) as staging:
-            self._write_config_and_processor(staging, skeleton)
-            self._write_generation_config(staging / "generation_config.json", stop_token_ids)
+            self.write_small_files(staging, store.layout, stop_token_ids)
             return write_weights(staging, mappings, weights)
 
-    def export_adapters(self, store: Store, folder: Path, adapters: Adapters) -> ExportRecord:
-        """Write the adapters alone, as peft does, with the tokenizer."""
-        base = self._repository.name if self._repository is not None else self.config.name_or_path or None
+    def export_adapters(
+        self, store: Store, folder: Path, adapters: Adapters, stop_token_ids: Iterable[int] = ()
+    ) -> ExportRecord:
+        """Write the adapters as peft does, with the tokenizer, and with the embeddings if the base lacks some."""
+        groups = adapters.groups(store)
+        if self._resized:
+            skeleton = self._file_form(store.layout).skeleton
+            groups += embedding_groups(skeleton, store_names(skeleton), store)
         with replacing(folder) as staging:
-            self._write_config_and_processor(staging, self._file_form(store.layout).skeleton)
-            for name in ("config.json", "generation_config.json"):
-                (staging / name).unlink(missing_ok=True)
-            adapters.write_config(staging, base, self._args.model_revision)
-            checksums = write_files(staging, {ADAPTER_WEIGHTS: adapters.groups(store)}, threads=1)
+            self.write_small_files(staging, store.layout, stop_token_ids, adapters)
+            checksums = write_files(staging, {ADAPTER_WEIGHTS: groups}, threads=1)
         return ExportRecord(checksums, {}, self.reloaded(store.layout, adapters))
+
+    def write_small_files(
+        self, folder: Path, layout: Layout, stop_token_ids: Iterable[int], adapters: Adapters | None = None
+    ) -> None:
+        """All of an export but its weights: of the whole model, or else of the `adapters`."""
+        processor, files = self.processor, self._small_files
+        if processor is not None and _tokenizer_settings(processor) != self._processor_as_loaded:
+            files = self._tokenizer_files.changed_to(processor)
+        write_all(folder, files)
+        generation = folder / "generation_config.json"
+        if self._repository is None:
+            self._write_config(folder, self._file_form(layout).skeleton)
+            generation.unlink(missing_ok=True)
+        settings = self._model.generation_config if self._model else None
+        adds_stop_tokens = write_generation_config(generation, self.config, settings, stop_token_ids)
+        if adapters:
+            (folder / "config.json").unlink()
+            if not adds_stop_tokens:
+                generation.unlink()
+            base = self._repository.name if self._repository is not None else self.config.name_or_path or None
+            adapters.write_config(folder, base, self._args.model_revision)
 
     def reloaded(self, layout: Layout, adapters: Adapters) -> frozenset[str]:
         """The frozen weights, which a LoRA checkpoint leaves out and a resumed run loads from the source again.
@@ -198,6 +246,35 @@ class Source:
     def fingerprint(self) -> str:
         """A digest of the model. A checkpoint resumes only with a source that has the same one."""
         return fingerprint(self.config, self._file_form_in(torch.float32).mappings, *self._originals())
+
+    @cached_property
+    def _origins(self) -> list[Repository]:
+        if self._repository is not None:
+            return [self._repository]
+        return find_origins(self.config, self._args, with_weights=self._has_weights)
+
+    @cached_property
+    def _small_files(self) -> dict[str, bytes]:
+        """The config, tokenizer and processor files of the source, or of the place that it was loaded from."""
+        _ = self.processor  # Loading it downloads its files.
+        if self._repository is not None:
+            return self._repository.auxiliary_files
+        return self._origins[0].files_at_hand() if self._origins else {}
+
+    @cached_property
+    def _tokenizer_files(self) -> TokenizerFiles:
+        with_images, trusted = is_vision_language(self.config), self._args.trust_remote_code
+        return TokenizerFiles(self._small_files, with_images=with_images, trust_remote_code=trusted)
+
+    @cached_property
+    def _resized(self) -> bool:
+        """Whether a model in memory has another vocabulary size than the base that peft would load for it."""
+        if self._model is None or "config.json" not in self._small_files:
+            return False
+        original, text = json.loads(self._small_files["config.json"]), self.config.get_text_config()
+        # A config.json may leave out a size that is the default.
+        default = getattr(type(text), "vocab_size", None)
+        return (original.get("text_config") or original).get("vocab_size", default) != text.vocab_size
 
     def _originals(self) -> tuple[dict[str, TensorFile], dict[str, torch.Tensor]]:
         """The source's own tensors by name: in files, and in memory. At most one of the two is filled."""
@@ -224,42 +301,13 @@ class Source:
             self._file_forms[dtype] = _FileForm(skeleton, mappings)
         return self._file_forms[dtype]
 
-    def _write_config_and_processor(self, folder: Path, skeleton: PreTrainedModel) -> None:
-        """Copy the source's files where possible. A tokenizer that the run changed or was given is saved anew."""
-        processor = self.processor
-        unchanged = self._repository is not None and _tokenizer_settings(processor) == self._processor_as_loaded
-        if self._repository is not None:
-            for name, content in self._repository.auxiliary_files.items():
-                if unchanged or name not in OVERRIDING_FILES:
-                    (folder / name).parent.mkdir(exist_ok=True)
-                    (folder / name).write_bytes(content)
-        else:
-            config = copy.deepcopy(self.config)
-            config.dtype = skeleton.config.dtype if self._model is None else self._model.dtype
-            config.architectures = [type(skeleton).__name__]
-            if skeleton.is_remote_code():
-                custom_object_save(skeleton, folder, config=config)
-            config.save_pretrained(folder)
-        if processor is not None and not unchanged:
-            try:
-                processor.save_pretrained(folder)
-            except Exception as error:  # The tokenizers library reports a full disk with a plain Exception.
-                raise HorizonError(
-                    f"could not save the tokenizer in {folder.parent}: {first_paragraph(error)}"
-                ) from error
-
-    def _write_generation_config(self, path: Path, stop_token_ids: Iterable[int]) -> None:
-        defaults = GenerationConfig.from_model_config(self.config)
-        if not path.exists():
-            # Not save_pretrained, which validates the settings: those of some published models fail its checks.
-            settings = getattr(self._model, "generation_config", None) or defaults
-            settings.to_json_file(path, use_diff=True, keys_to_pop=["compile_config"])
-        content = json.loads(path.read_bytes())
-        listed = content.get("eos_token_id", defaults.eos_token_id)
-        known = [] if listed is None else [listed] if isinstance(listed, int) else listed
-        added = [token for token in dict.fromkeys(map(int, stop_token_ids)) if token not in known]
-        if added:
-            path.write_text(json.dumps(content | {"eos_token_id": known + added}, indent=2) + "\n")
+    def _write_config(self, folder: Path, skeleton: PreTrainedModel) -> None:
+        config = copy.deepcopy(self.config)
+        config.dtype = skeleton.config.dtype if self._model is None else self._model.dtype
+        config.architectures = [type(skeleton).__name__]
+        if skeleton.is_remote_code():
+            custom_object_save(skeleton, folder, config=config)
+        write_config(folder, config, self._small_files.get("config.json"))
 
 
 def _rounds(tensor: torch.Tensor, dtype: torch.dtype) -> bool:

@@ -8,7 +8,7 @@ in the store, where loading and exporting find them as if there were no adapter.
 import copy
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -90,6 +90,24 @@ def _restore_names(layer: nn.Module, state: dict[str, Tensor], prefix: str, meta
 
 def _adapted_layers(model: nn.Module) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if is_adapted(module)}
+
+
+def embedding_names(skeleton: PreTrainedModel) -> list[str]:
+    """The names of the tensors of the input embedding and of the head."""
+    wanted = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
+    modules = [(name, module) for name, module in skeleton.named_modules() if module in wanted]
+    return [f"{name}.{key}" for name, module in modules for key, _ in module.named_parameters()]
+
+
+def embedding_groups(skeleton: PreTrainedModel, store_names: Mapping[str, str], store: Store) -> list[TensorGroup]:
+    """The embedding and the head for an adapter's file, which peft also saves there once they have been resized."""
+    specs = {name: store.layout.entries[store_names[name]].spec for name in embedding_names(skeleton)}
+    return [
+        TensorGroup(
+            [FileTensor(f"base_model.model.{name}", spec.shape, spec.dtype)], partial(store.read, spec.name, spec.dtype)
+        )
+        for name, spec in specs.items()
+    ]
 
 
 def _store_name(layer_name: str, factor: str) -> str:

@@ -7,6 +7,7 @@ from horizon.data.batch import Batch
 from horizon.data.batching import Batching, count_tokens
 from horizon.dp import Ranks
 from horizon.objectives import Totals
+from horizon.train.failures import raise_together
 
 
 class Batcher:
@@ -18,8 +19,8 @@ class Batcher:
 
     def lay_out(self, step: Step, max_tokens: int) -> list[Batch]:
         batches = self.lay_out_ahead(step, max_tokens)
-        if isinstance(batches, Exception):
-            raise batches
+        raise_together(self._ranks, batches if isinstance(batches, Exception) else None)
+        assert isinstance(batches, list)
         if self.batching.data.collator is not None and any(batch.flat for batch in batches):
             self._check_flat_collator()
         return batches

@@ -28,15 +28,20 @@ class CallbackArguments(transformers.TrainingArguments):
         for field in dataclasses.fields(transformers.TrainingArguments):
             default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
             setattr(self, field.name, default)
-        self._settings = args.model_dump(mode="json")
-        self.__dict__.update(args)
-        self.eval_strategy = IntervalStrategy(args.eval_strategy)
-        self.logging_strategy = IntervalStrategy(args.logging_strategy)
-        self.save_strategy = SaveStrategy(args.save_strategy)
-        self.lr_scheduler_type = SchedulerType(args.lr_scheduler_type)
-        self.do_train, self.do_eval = True, args.eval_strategy != "no"
+        self._settings: dict[str, Any] = {}
+        self.update(args)
         self.logging_dir = os.environ.get("TENSORBOARD_LOGGING_DIR")
         self._n_gpu = int(torch.cuda.is_available() and not args.use_cpu)
+
+    def update(self, args: TrainingArguments) -> None:
+        """Take over the settings that have changed in `args`. What a callback has set here stays otherwise."""
+        old, self._settings = self._settings, args.model_dump(mode="json")
+        self.__dict__.update({key: value for key, value in args if key not in old or old[key] != self._settings[key]})
+        self.eval_strategy = IntervalStrategy(self.eval_strategy)
+        self.logging_strategy = IntervalStrategy(self.logging_strategy)
+        self.save_strategy = SaveStrategy(self.save_strategy)
+        self.lr_scheduler_type = SchedulerType(self.lr_scheduler_type)
+        self.do_train, self.do_eval = True, self.eval_strategy != "no"
 
     @property
     def n_gpu(self) -> int:

@@ -1,8 +1,10 @@
 """Runs transformers' callbacks and reporting integrations for Horizon's step loop."""
 
+import functools
+import logging
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -19,9 +21,12 @@ from transformers.trainer_callback import (
 from horizon.config import TrainingArguments
 from horizon.config.schema import shown
 from horizon.dp import Ranks
-from horizon.errors import UsageError
+from horizon.errors import UsageError, first_paragraph
 from horizon.train.callback_arguments import CallbackArguments
 from horizon.train.console import Display, show_metrics
+from horizon.train.failures import describe, raise_if_any
+
+logger = logging.getLogger(__name__)
 
 _REQUESTS = "should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log"
 
@@ -52,6 +57,26 @@ def check_report_to(args: TrainingArguments) -> list[type]:
     return [known[name] for name in names]
 
 
+def _make_optional(integration: Any) -> Any:
+    """Once a run has begun, an integration that fails draws one warning for each event, and training goes on."""
+    failed: set[str] = set()
+
+    def call(event: str, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        try:
+            return method(*arguments, **options)
+        except Exception as error:
+            if event not in failed:
+                name, cause = type(integration).__name__, f"{type(error).__name__}: {first_paragraph(error)}"
+                logger.warning("report_to: %s failed in %s (%s). Training goes on.", name, event, cause)
+            failed.add(event)
+            return None
+
+    for event in dir(integration):
+        if event.startswith("on_") and event not in ("on_init_end", "on_train_begin"):
+            setattr(integration, event, functools.partial(call, event, getattr(integration, event)))
+    return integration
+
+
 class Callbacks:
     """A run's callbacks, `TrainerState` and progress display.
 
@@ -68,7 +93,8 @@ class Callbacks:
         self.control = TrainerControl()
         self._set_rank_flags()
         leads = self.state.is_world_process_zero
-        all_callbacks = [DefaultFlowCallback, *(check_report_to(args) if leads else ()), *(callbacks or ())]
+        integrations = [_make_optional(kind()) for kind in check_report_to(args)] if leads else []
+        all_callbacks = [DefaultFlowCallback, *integrations, *(callbacks or ())]
         # Schedules and callbacks want an optimizer to read the learning rate from. This one never takes a step.
         stand_in = torch.optim.SGD([torch.zeros(())], lr=args.learning_rate)
         self.handler = CallbackHandler(all_callbacks, model, processing_class, stand_in, None)
@@ -77,6 +103,9 @@ class Callbacks:
             # what a callback that runs on rank 0 alone has cancelled.
             self.handler.remove_callback(DefaultFlowCallback)
         self.event("on_init_end")
+
+    def update_args(self, args: TrainingArguments) -> None:
+        self._args.update(args)
 
     def begin(self, max_steps: int, epochs: int, state: TrainerState | None = None) -> None:
         """Start a run afresh, or go on from a checkpoint's `state`."""
@@ -101,9 +130,15 @@ class Callbacks:
     def event(self, name: str, **kwargs: Any) -> None:
         """Call one method of every callback, such as `on_step_end`."""
         before = [bool(getattr(self.control, request)) for request in _REQUESTS]
-        self.control = getattr(self.handler, name)(self._args, self.state, self.control, **kwargs)
-        # What a callback changes on one rank holds for all.
-        after = self._ranks.gather([bool(getattr(self.control, request)) for request in _REQUESTS])
+        failure = None
+        try:
+            self.control = getattr(self.handler, name)(self._args, self.state, self.control, **kwargs)
+        except Exception as error:
+            failure = error
+        # What a callback changes on one rank holds for all, and so does its failure.
+        requests = [bool(getattr(self.control, request)) for request in _REQUESTS]
+        after, causes = zip(*self._ranks.gather((requests, describe(failure))), strict=True)
+        raise_if_any(failure, causes)
         for request, old, *new in zip(_REQUESTS, before, *after, strict=True):
             setattr(self.control, request, all(new) if old else any(new))
         # A checkpoint may follow any of these events, and must hold the callbacks' latest state.

@@ -30,6 +30,8 @@ class Checkpoints:
         self._identity = {"model": model, "data set": setup.data.fingerprint, **lora}
         """What must be the same for a checkpoint to be resumed."""
         self.found = self.agreed(output.find(resume, self._identity))
+        self._unproven_step: int | None = None
+        """The step of the newest checkpoint, while an older one is kept in case it is ruined."""
 
     def agreed(self, checkpoint: Checkpoint | None) -> Checkpoint | None:
         if not self._setup.ranks.all_equal(checkpoint and checkpoint.step):
@@ -55,18 +57,37 @@ class Checkpoints:
         else:
             self.output.check_space(setup.export_bytes, layout, saves, setup.source.verbatim_bytes(layout), other_bytes)
 
-    def save(self, loaded: LoadedModel, state: TrainerState, run_state: dict[str, Any], *, resumable: bool) -> None:
+    def save(
+        self, loaded: LoadedModel, state: TrainerState, run_state: dict[str, Any], good_step: int, *, resumable: bool
+    ) -> None:
+        """The newest checkpoint up to `good_step` stays, whatever the limit. See Note [Good checkpoints]."""
         setup, step = self._setup, state.global_step
         if state.best_global_step == step:
             state.best_model_checkpoint = str(self.output.path / f"checkpoint-{step}")
 
         def fill(folder: Path) -> ExportRecord:
             setup.objective.save(folder)
-            return loaded.model.export(setup.source, folder, setup.data.stop_token_ids, merge=False)
+            return loaded.export(folder, merge=False)
 
         details = run_state, json.dumps(dataclasses.asdict(state), indent=2), state.best_model_checkpoint, resumable
-        path = setup.ranks.on_main(lambda: self.output.save(step, loaded.store, fill, self._identity, *details))
+        path = setup.ranks.on_main(
+            lambda: self.output.save(step, loaded.store, fill, self._identity, *details, good_step)
+        )
+        self._unproven_step = step if setup.args.save_total_limit else None
         logger.info("Saved %s.", path)
+
+    def trust_up_to(self, good_step: int, best: str | None) -> None:
+        """Once the newest checkpoint is known to be good, the one before it no longer has to stay."""
+        if (step := self._unproven_step) is not None and step <= good_step:
+            self._unproven_step = None
+            self._setup.ranks.on_main(lambda: self.output.rotate(step, best, None))
+
+    def advice(self, good_step: int) -> str:
+        """How to go on after a divergence."""
+        path = self._setup.ranks.on_main(lambda: self.output.newest_up_to(good_step))
+        if path is None:
+            return "no checkpoint is from before that, so check the data and start again with a lower learning_rate"
+        return f"check the data, or go on with resume_from_checkpoint={path} and a lower learning_rate"
 
     def restore_best(self, loaded: LoadedModel, recorded_path: str) -> None:
         # The folder may have moved since, or the run may have been resumed from another folder.

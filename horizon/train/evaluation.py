@@ -64,6 +64,14 @@ def log_probabilities(setup: Setup, model: StreamedModel, rows: Iterable[Row]) -
         yield from (scores for _, scores in sorted(item for part in parts for item in part.items()))
 
 
+def cross_entropy(setup: Setup, model: StreamedModel, step: Step) -> float:
+    """The mean over the target tokens of one training step, whatever the objective."""
+    result = _forward(setup, model, setup.batcher, setup.plan.workload, step, CrossEntropy(1.0))
+    total = -sum(float(scores.sum(dtype=torch.float64)) for scores in result.log_probabilities)
+    total, targets = setup.ranks.sum(total, sum(batch.targets for batch in result.batches))
+    return total / max(targets, 1)
+
+
 def warn_if_too_large(setup: Setup, rows: Rows) -> None:
     """Only a warning, since it goes by the largest batch that the rows could make."""
     size = setup.args.per_device_eval_batch_size

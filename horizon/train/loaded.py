@@ -1,6 +1,7 @@
 """The parts of a trainer that hold its weights."""
 
 import logging
+from pathlib import Path
 
 import xxhash
 
@@ -8,6 +9,7 @@ from horizon.checkpoint import Checkpoint
 from horizon.dp import Placement
 from horizon.errors import UsageError
 from horizon.store import Store
+from horizon.store.files import ExportRecord
 from horizon.stream.model import StreamedModel
 from horizon.stream.schedule import Schedule
 from horizon.train.setup import Setup
@@ -60,6 +62,13 @@ class LoadedModel:
         store = self.store
         path, store.steps = self._setup.ranks.on_each_host(lambda: (found.restore(store).path, store.steps))
         self.checkpoint = found if path == found.path else Checkpoint(path)
+
+    def export(self, folder: Path, *, merge: bool) -> ExportRecord:
+        """Write the model in its source's form, or only its adapters unless they are to `merge`."""
+        source, adapters = self._setup.source, self._setup.blueprint.adapters
+        if adapters and not merge:
+            return source.export_adapters(self.model.store, folder, adapters, self._setup.data.stop_token_ids)
+        return source.export(self.model.store, folder, self._setup.data.stop_token_ids, adapters)
 
     def close(self) -> None:
         self.optimizer.close()

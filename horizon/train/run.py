@@ -5,21 +5,26 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from transformers.trainer_utils import TrainOutput
 
 from horizon.data import Loader, Step
-from horizon.errors import HorizonError
+from horizon.errors import HorizonError, first_paragraph
 from horizon.optim import Hyperparameters
 from horizon.stream.engine import StepResult
 from horizon.train.callbacks import Callbacks
 from horizon.train.checkpoints import Checkpoints
+from horizon.train.divergence import DivergedError, LossWatch
+from horizon.train.failures import raise_together, raised_on_all
 from horizon.train.learning_rate import LearningRate
 from horizon.train.loaded import LoadedModel
 from horizon.train.metrics import Metrics
 from horizon.train.setup import Setup
 from horizon.train.signals import StopRequests
+from horizon.train.weight_checks import has_exploded
 
 logger = logging.getLogger(__name__)
 
@@ -37,8 +42,10 @@ class Run:
     checkpoints: Checkpoints
     callbacks: Callbacks
     metrics: Metrics
+    watch: LossWatch
     stop_requests: StopRequests
     evaluate: Callable[[], dict[str, float]]
+    cross_entropy: Callable[[Step], float]
 
     def __post_init__(self) -> None:
         self.signal: int | None = None
@@ -47,6 +54,28 @@ class Run:
         self._saved_step, self._saved_resumable = self._state.global_step, True
         self._started_seconds = self._step_started_seconds = time.perf_counter()
         self._first_step, self._last_rate = self._state.global_step, 0.0
+        self._position_before_step: dict[str, Any] | None = None
+        """Where the loader was before it gave the step that is running, if one is."""
+        self._step: Step | None = None
+        self._good_rows: Step | None = None
+        """The latest step whose loss was good."""
+        self._updates = self._count_updates()
+        self._may_save = True
+        """False while a save runs, and once the best checkpoint's weights have replaced the last step's."""
+
+    @contextmanager
+    def saving_on_failure(self) -> Iterator[None]:
+        """An exception, from whatever cause, should not cost the steps since the last save."""
+        try:
+            yield
+        except DivergedError:
+            raise
+        except (Exception, SystemExit) as error:
+            # Saving takes all ranks, and the others may be anywhere unless they have raised with this one.
+            in_step = self.setup.ranks.size == 1 or raised_on_all(error)
+            if in_step and self._may_save and self._count_updates() == self._updates:
+                self._save_after(error)
+            raise
 
     def steps(self) -> Iterator[Step]:
         """Each step's rows, for all ranks together, with the callbacks' events for steps and epochs around them."""
@@ -92,7 +121,25 @@ class Run:
         if state.global_step == self._first_step and self.setup.blueprint.on_gpu:
             gc.collect()
             gc.freeze()  # See Note [Frozen garbage].
-        self.callbacks.event("on_optimizer_step")
+        self._position_before_step, self._updates = None, self._count_updates()
+        try:
+            self.callbacks.event("on_optimizer_step")
+        except (Exception, SystemExit) as error:
+            if self.setup.ranks.size == 1 or raised_on_all(error):
+                self._count_step(result, applied=applied)  # Its update is under way, so a checkpoint will hold it.
+            raise
+        self._count_step(result, applied=applied)
+        if self.metrics.totals["skips_in_a_row"] >= _MOST_SKIPS_IN_A_ROW:
+            self._check_model()
+            self._save(resumable=True)
+            raise HorizonError(
+                f"The gradient was not finite for {_MOST_SKIPS_IN_A_ROW} steps in a row: {self._advice()}"
+            )
+        self.callbacks.event("on_step_end")
+        self._log_evaluate_save()
+
+    def _count_step(self, result: StepResult, *, applied: bool) -> None:
+        state, optimizer, watch = self._state, self.loaded.optimizer, self.watch
         seconds = time.perf_counter() - self._step_started_seconds
         loss, tokens, flops = self.metrics.add(result, optimizer.take_spans(), seconds, applied=applied)
         state.global_step, state.epoch = state.global_step + 1, self.loader.epoch
@@ -102,25 +149,61 @@ class Run:
         self.callbacks.progress(loss, tokens / seconds, *self.metrics.memory_bytes())
         if not applied:
             logger.warning("Step %d was skipped and changed nothing: its gradient is not finite.", state.global_step)
-        if self.metrics.totals["skips_in_a_row"] >= _MOST_SKIPS_IN_A_ROW:
-            raise HorizonError(
-                f"The gradient was not finite for {_MOST_SKIPS_IN_A_ROW} steps in a row: check the data, "
-                "or resume from a checkpoint with a lower learning_rate"
-            )
-        self.callbacks.event("on_step_end")
-        self._log_evaluate_save()
+        if watch.add(state.global_step, loss, applied=applied):
+            logger.warning("The loss has diverged, %s. If it stays there, %s.", watch.change, self._advice())
+        if watch.good_step == state.global_step - 1:
+            self._good_rows = self._step
+            self.checkpoints.trust_up_to(watch.good_step, state.best_model_checkpoint)
 
     def finish(self) -> TrainOutput:
         # A signal that comes later than this is dropped: the run is complete, and its model is about to be saved.
+        state, args = self._state, self.setup.args
         if self.signal:
             self._save(resumable=True)
-        elif self.setup.args.load_best_model_at_end and self._state.best_model_checkpoint:
-            self.checkpoints.restore_best(self.loaded, self._state.best_model_checkpoint)
+        else:
+            if args.load_best_model_at_end and state.best_model_checkpoint:
+                self._may_save = False
+                self.checkpoints.restore_best(self.loaded, state.best_model_checkpoint)
+            self._check_model()
+            self._evaluate_held_out_rows()
+        self._trust_last_step()
         self.loaded.optimizer.wait()
         loss = self.metrics.totals["loss"] / max(self.metrics.totals["steps"], 1)
         summary = {"train_runtime": time.perf_counter() - self._started_seconds, "train_loss": loss}
         self.callbacks.log(summary)
+        self.callbacks.end()
         return TrainOutput(self._state.global_step, loss, summary)
+
+    def _check_model(self) -> None:
+        """Raise if it is ruined. Bad rows give bad losses too, but only a ruined model fails on rows that were good."""
+        watch, ranks, store = self.watch, self.setup.ranks, self.loaded.store
+        ruined = self._state.global_step > 0 and ranks.on_main(lambda: has_exploded(store))
+        if watch.in_doubt and not ruined:
+            rows = self._good_rows or self._step or self.loader.peek()
+            ruined = any(ranks.gather(rows is None)) or rows is None or watch.ruined(self.cross_entropy(rows))
+        if ruined:
+            symptom = f"its loss went {watch.change}" if watch.in_doubt else "its weights overflowed"
+            raise DivergedError(f"The run diverged after step {watch.good_step} ({symptom}): {self._advice()}")
+
+    def _advice(self) -> str:
+        return self.checkpoints.advice(self.watch.good_step)
+
+    def _trust_last_step(self) -> None:
+        """No later loss will judge its weights, so they count as good unless there is a reason for doubt."""
+        if not self.watch.in_doubt:
+            self.checkpoints.trust_up_to(self._state.global_step, self._state.best_model_checkpoint)
+
+    def _evaluate_held_out_rows(self) -> None:
+        """`eval_split` takes rows from training, so they are evaluated even if no `eval_strategy` asked for it."""
+        args, state = self.setup.args, self._state
+        steps = [entry["step"] for entry in state.log_history if "eval_loss" in entry]
+        due = state.global_step not in steps if args.eval_strategy == "no" else not steps
+        if args.eval_split and self.setup.data.eval is not None and self.setup.ranks.gather(due)[0]:
+            self.evaluate()
+
+    def _count_updates(self) -> int:
+        """If this has changed since the last step ended, the store holds part of another."""
+        return sum(self.loaded.model.store.steps.values())
 
     def _goes_on(self) -> bool:
         """A signal to any rank stops all. A callback on rank 0 may have changed the last step."""
@@ -130,31 +213,21 @@ class Run:
         return state.global_step < state.max_steps and not (self.callbacks.control.should_training_stop or self.signal)
 
     def _next_step(self) -> Step:
-        position, failure = self.loader.state_dict(), None
+        self._position_before_step, failure = self.loader.state_dict(), None
         try:
-            step = self.loader.next_step()
-        except (HorizonError, OSError) as error:
+            self._step = self.loader.next_step()
+        except Exception as error:  # A stream's bad row or lost connection can come after days of training.
             failure = error
-        if not any(failures := self.setup.ranks.gather(failure and repr(failure))):
-            return step
-        # A stream's bad row or lost connection can come after days of training.
-        self.loader.load_state_dict(position)
-        self._save(resumable=True)
-        rank = next(rank for rank, cause in enumerate(failures) if cause)
-        raise failure or HorizonError(f"Rank {rank} could not read its rows: {failures[rank]}")
+        raise_together(self.setup.ranks, failure, "could not read its rows")
+        assert self._step is not None
+        return self._step
 
     def _log_evaluate_save(self) -> None:
         if self.callbacks.control.should_evaluate and not self._goes_on() and self.signal:
             # Evaluation may outlast the time that a scheduler allows. If it does not, its result is saved too.
             self._save(resumable=True)
             self._saved_resumable = False
-        try:
-            self._log_and_evaluate()
-        except Exception:
-            # A logger's lost connection should not cost the steps since the last save. Ranks may be out of step here.
-            if self.setup.ranks.size == 1:
-                self._save(resumable=True)
-            raise
+        self._log_and_evaluate()
         if self.callbacks.control.should_save:
             self._save()
             self.callbacks.event("on_save")
@@ -176,6 +249,19 @@ class Run:
         state, resumable = self._state, resumable or bool(self.signal) or not self.setup.args.save_only_model
         saved = state.global_step == self._saved_step and (self._saved_resumable or not resumable)
         if not saved or state.best_global_step == state.global_step:
-            run_state = {"data": self.loader.state_dict(), "planner": self.setup.plan.record(), **self.metrics.record()}
-            self.checkpoints.save(self.loaded, state, run_state, resumable=resumable)
-            self._saved_step, self._saved_resumable = state.global_step, resumable
+            position = self._position_before_step or self.loader.state_dict()
+            run_state = {"data": position, "planner": self.setup.plan.record()}
+            run_state |= self.metrics.record() | self.watch.record()
+            self._may_save = False
+            self.checkpoints.save(self.loaded, state, run_state, self.watch.good_step, resumable=resumable)
+            self._saved_step, self._saved_resumable, self._may_save = state.global_step, resumable, True
+
+    def _save_after(self, failure: BaseException) -> None:
+        try:
+            self.loaded.optimizer.wait()  # It raises if the failure was the update's own.
+            self._save(resumable=True)
+            # An update in backward refuses a gradient that is not finite, before the watch has seen its loss.
+            if not (self._position_before_step and isinstance(failure, HorizonError)):
+                self._trust_last_step()
+        except Exception as error:  # The first failure is the one to raise.
+            logger.warning("No checkpoint could be saved after the failure: %s", first_paragraph(error))

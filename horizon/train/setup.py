@@ -46,6 +46,7 @@ class Setup:
         self.routes = ranks.choose_routes(plan.planner, plan.current, workload)
         if plan.current.disk_state_bytes:
             logger.info("%.3g GiB of optimizer state goes to the disk.", plan.current.disk_state_bytes / 2**30)
+        source.read_small_files()
         # Last, since it reads the weights' headers, which for a model on the Hub means downloading them.
         self.export_bytes = source.export_bytes(blueprint.layout)
 

@@ -1,4 +1,4 @@
-"""Turns SIGTERM and a first Ctrl-C into a request that the step loop honours when it can save."""
+"""Turns SIGTERM, SIGHUP and a first Ctrl-C into a request that the step loop honours when it can save."""
 
 import os
 import signal
@@ -9,7 +9,7 @@ from typing import Any, Self
 
 
 class StopRequests:
-    """A context manager that catches SIGTERM and SIGINT. `signal` is the number of the first to arrive, or None."""
+    """A context manager that catches those signals. `signal` is the number of the first to arrive, or None."""
 
     def __init__(self) -> None:
         self.signal: int | None = None
@@ -20,7 +20,11 @@ class StopRequests:
     def __enter__(self) -> Self:
         # Python lets only the main thread set handlers.
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._handle) for number in (signal.SIGTERM, signal.SIGINT)}
+            numbers = [signal.SIGTERM, signal.SIGINT]
+            # nohup ignores SIGHUP, and a program that handles it has another use for it.
+            if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+                numbers.append(signal.SIGHUP)
+            self._previous = {number: signal.signal(number, self._handle) for number in numbers}
         return self
 
     def __exit__(self, *_: object) -> None:

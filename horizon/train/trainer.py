@@ -5,6 +5,7 @@ A full garbage collection walks all that torch, transformers and the compiler ha
 leaves the GPU idle for most of a second. So a GPU run freezes those objects, at its start and after its first step.
 """
 
+import functools
 import gc
 import logging
 import os
@@ -19,7 +20,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel, TrainerState
 from transformers.trainer_utils import TrainOutput
 
-from horizon.checkpoint import TRAINER_STATE, Checkpoint, OutputDir, Resume
+from horizon.checkpoint import Checkpoint, OutputDir, Resume
 from horizon.checkpoint.source import Source
 from horizon.config import TrainingArguments
 from horizon.config.arguments import documents_per_row
@@ -28,10 +29,12 @@ from horizon.dp import join
 from horizon.errors import UsageError
 from horizon.model.blueprint import Blueprint
 from horizon.objectives import ComputeLoss, objective_for
-from horizon.train import evaluation
+from horizon.train import evaluation, final_model
 from horizon.train.callbacks import Callbacks, check_report_to
+from horizon.train.changed_arguments import check_changes
 from horizon.train.checkpoints import Checkpoints, trainer_state
 from horizon.train.console import setup_logging
+from horizon.train.divergence import LossWatch
 from horizon.train.learning_rate import LearningRate
 from horizon.train.loaded import LoadedModel
 from horizon.train.loop import train_steps
@@ -40,6 +43,7 @@ from horizon.train.run import Run
 from horizon.train.setup import Setup
 from horizon.train.signals import StopRequests
 from horizon.train.trace import Trace
+from horizon.train.weight_checks import check_weights
 
 logger = logging.getLogger(__name__)
 
@@ -92,6 +96,7 @@ class Trainer:
                 blueprint, self.processing_class = Blueprint(source.config, args, source.frozen), source.processor
                 data = prepare(args, source.processor, source.config, **given)
                 self._setup = setup = Setup(source, blueprint, data, objective_for(args, compute_loss), ranks)
+                self._args_as_built = args.model_dump()
                 if data.eval is not None:
                     evaluation.warn_if_too_large(setup, data.eval)
                 if any(ranks.gather(isinstance(model, PreTrainedModel))):
@@ -107,20 +112,27 @@ class Trainer:
         return self._callbacks.state
 
     def train(self, resume_from_checkpoint: bool | str | os.PathLike | None = None) -> TrainOutput:
-        """Run to the end. After SIGTERM or Ctrl-C, finish the step, save, and raise SystemExit or KeyboardInterrupt."""
+        """Run to the end. After a signal, finish the step, save, and raise SystemExit or KeyboardInterrupt."""
         setup, ranks, args = self._setup, self._ranks, self.args
         if setup.data.train is None:
             raise UsageError("There is nothing to train on: pass train_dataset, or set datasets")
         self._check_open()
+        self._check_args()
         resume = args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         loader = Loader(setup.data.train, args, ranks.size)
         self._call_on_followers("train", resume)
         with ranks.supervised(), ExitStack() as cleanup:
             run = self._start_run(loader, resume, cleanup)
-            train_steps(run, run.loaded.model, run.loaded.optimizer, setup)
-            output = run.finish()
+            with run.saving_on_failure():
+                train_steps(run, run.loaded.model, run.loaded.optimizer, setup)
+                output = run.finish()
         if run.signal:
             raise KeyboardInterrupt if run.signal == signal.SIGINT else SystemExit(128 + run.signal)
+        if setup.source.user_holds_model:
+            logger.warning(
+                "The model that was passed in still has its old weights, as Horizon trains a copy. "
+                "Call trainer.save_model(), and load that folder."
+            )
         return output
 
     def evaluate(self, eval_dataset: Any = None, metric_key_prefix: str = "eval") -> dict[str, float]:
@@ -151,10 +163,10 @@ class Trainer:
         # The other ranks do not wait here, so that a script may call this on rank 0 alone.
         if self._ranks.is_main:
             with self._ranks.without_timeout():
-                self._load().optimizer.wait()
-                self._load().model.export(setup.source, folder, setup.data.stop_token_ids, merge=self.args.lora_merge)
-            self.state.save_to_json(folder / TRAINER_STATE)
-            logger.info("Saved the model in %s.", folder)
+                loaded = self._load()
+                loaded.optimizer.wait()
+                save = final_model.save_or_rescue if output_dir is None and loaded.trained else final_model.save
+                save(setup, loaded, self.state, folder, merge=self.args.lora_merge)
 
     def close(self) -> None:
         """Free the host and GPU memory now, and end any other ranks. Whatever was not saved is gone."""
@@ -166,6 +178,8 @@ class Trainer:
         setup, ranks, args, output = self._setup, self._ranks, self.args, OutputDir(self.args)
         ranks.on_main(lambda: output.claim(resume, setup.source.folder))
         cleanup.callback(output.release)
+        ranks.on_main(lambda: final_model.check(setup, output.path, merge=args.lora_merge))
+        self._callbacks.update_args(args)
         learning_rate = LearningRate(args, loader.steps_per_epoch, self._callbacks.handler.optimizer)
         sizes = learning_rate.max_steps, args.per_device_train_batch_size, args.gradient_accumulation_steps
         if not ranks.all_equal((setup.data.fingerprint, loader.state_dict(), args.seed, sizes)):
@@ -191,6 +205,12 @@ class Trainer:
             loader.load_state_dict(restored.run_state["data"])
             setup.plan.resume(restored.run_state["planner"])
             logger.info("Resuming from %s.", restored.path)
+            if restored.step >= learning_rate.max_steps:
+                logger.info(
+                    "The run was already complete, at step %d, so nothing is trained. "
+                    "To train on, raise max_steps or num_train_epochs.",
+                    restored.step,
+                )
         ranks.on_main(output.discard_overwritten)
         cleanup.callback(self._callbacks.end)
         self._callbacks.handler.lr_scheduler = learning_rate.scheduler
@@ -199,7 +219,9 @@ class Trainer:
         )
         metrics = Metrics(setup.blueprint, ranks, trace, restored.run_state if restored else {})
         stop = cleanup.enter_context(StopRequests())
-        return Run(setup, loaded, loader, learning_rate, checkpoints, self._callbacks, metrics, stop, self._evaluate)
+        watch = LossWatch(setup.blueprint.config, self.state.global_step, restored.run_state if restored else {})
+        passes = self._evaluate, functools.partial(evaluation.cross_entropy, setup, loaded.model)
+        return Run(setup, loaded, loader, learning_rate, checkpoints, self._callbacks, metrics, watch, stop, *passes)
 
     def _load_for_run(self, checkpoint: Checkpoint | None, max_steps: int) -> LoadedModel:
         setup = self._setup
@@ -218,13 +240,17 @@ class Trainer:
                     self._loaded.restore(checkpoint)
                     on_failure.pop_all()
             self._loaded.model.finish_compiling()
-        self._loaded = self._loaded or LoadedModel(setup, checkpoint, sample)
-        self._loaded.trained = True
-        return self._loaded
+        loaded = self._loaded = self._loaded or LoadedModel(setup, checkpoint, sample)
+        if max_steps and not (checkpoint or loaded.trained):
+            setup.ranks.on_main(lambda: check_weights(setup, loaded.model.store))
+        loaded.trained = True
+        return loaded
 
     def _load(self) -> LoadedModel:
         self._check_open()
-        self._loaded = self._loaded or LoadedModel(self._setup)
+        if not self._loaded:
+            self._check_args()
+            self._loaded = LoadedModel(self._setup)
         return self._loaded
 
     def _unload(self) -> None:
@@ -235,6 +261,11 @@ class Trainer:
     def _check_open(self) -> None:
         if not self._leave_ranks.alive:
             raise UsageError("This trainer is closed, and its weights are gone: make a new one")
+
+    def _check_args(self) -> None:
+        """`args` may have been changed, or replaced, since the trainer was built."""
+        check_changes(self._args_as_built, self.args, self._setup, loaded=bool(self._loaded))
+        self._setup.args.__dict__.update(self.args)
 
     def _score_with_original_model(self, rows: Iterable[Row]) -> Iterator[Any]:
         if self._loaded and self._loaded.trained:

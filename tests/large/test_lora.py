@@ -98,7 +98,9 @@ def test_peft_loads_the_adapter_and_merges_it_as_horizon_does(monkeypatch, tmp_p
 
     trainer.args.lora_merge = True
     trainer.save_model()
-    assert not list(out.glob("adapter*"))
+    assert not list(out.glob("adapter_*"))
+    kept = PeftModel.from_pretrained(copy.deepcopy(base), out / "adapter")
+    assert kept(**padded(rows)).loss.item() == pytest.approx(after, rel=1e-6)
     merged = AutoModelForCausalLM.from_pretrained(out).state_dict()
     torch.testing.assert_close(merged, model.merge_and_unload().state_dict(), rtol=0, atol=1e-7)
 

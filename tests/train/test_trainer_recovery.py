@@ -2,6 +2,7 @@
 
 import gc
 import os
+import shutil
 import signal
 import weakref
 
@@ -68,6 +69,7 @@ def test_resuming_with_no_checkpoint_starts_from_the_source(tmp_path, unbroken):
     trainer = trainer_in(tmp_path, callbacks=[once("on_step_begin", 2, lose_connection)], model=model)
     with pytest.raises(ConnectionError):
         trainer.train()
+    shutil.rmtree(tmp_path / "checkpoint-2")
     trainer.train(resume_from_checkpoint=True)
     assert torch.equal(trainer._load().store.master(WEIGHT), unbroken)
 

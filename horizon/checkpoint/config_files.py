@@ -1,0 +1,82 @@
+"""An export's config.json and generation_config.json, in a form that loads wherever the source's did."""
+
+import copy
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from transformers import GenerationConfig, PreTrainedConfig
+
+_UNSAVED = ("transformers_version", "_name_or_path")
+
+
+def patched(original: dict[str, Any], before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
+    """`original` with the changes that lead from `before` to `after`."""
+    kept = {key: value for key, value in original.items() if key in after or key not in before}
+    return kept | {key: value for key, value in after.items() if key not in before or before[key] != value}
+
+
+def write_config(folder: Path, config: PreTrainedConfig, original: bytes | None) -> None:
+    """Write a config that is in memory. `original` is the config.json that it was loaded from, if that is known.
+
+    transformers 5 saves keys that 4 passes over, so that 4 would silently use another rope. The original is therefore
+    changed as little as will do. Failing that, the older keys are added.
+    """
+    config.save_pretrained(folder)
+    path = folder / "config.json"
+    saved = json.loads(path.read_bytes())
+    forms = [_with_older_keys(saved)]
+    if original and (before := _as_read(config, source := json.loads(original))) and (after := _as_read(config, saved)):
+        changed = {key for key in after if before.get(key) != after[key]}
+        if not any(isinstance(after[key], dict) for key in changed) and "model_type" not in changed:
+            dtype = {"torch_dtype": after["dtype"]} if "torch_dtype" in source and "dtype" in changed else {}
+            forms.insert(0, patched(source, before, after) | dtype)
+    expected = _as_read(config, saved)
+    if expected and (form := next((form for form in forms if _as_read(config, form) == expected), None)):
+        same = original is not None and form == json.loads(original)
+        path.write_bytes(original if original and same else json.dumps(form, indent=2).encode() + b"\n")
+
+
+def write_generation_config(
+    path: Path, config: PreTrainedConfig, settings: GenerationConfig | None, stop_token_ids: Iterable[int]
+) -> bool:
+    """Add the stop tokens to the file, which is first made from `settings` if need be. Returns whether any was new."""
+    defaults = GenerationConfig.from_model_config(config)
+    if not path.exists():
+        # Not save_pretrained, which validates the settings: those of some published models fail its checks.
+        (settings or defaults).to_json_file(path, use_diff=True, keys_to_pop=["compile_config"])
+    content = json.loads(path.read_bytes())
+    listed = content.get("eos_token_id", defaults.eos_token_id)
+    known = [] if listed is None else [listed] if isinstance(listed, int) else listed
+    added = [token for token in dict.fromkeys(map(int, stop_token_ids)) if token not in known]
+    if added:
+        path.write_text(json.dumps(content | {"eos_token_id": known + added}, indent=2) + "\n")
+    return bool(added)
+
+
+def _as_read(config: PreTrainedConfig, content: dict[str, Any]) -> dict[str, Any] | None:
+    """What the installed transformers makes of a config.json, or None if it is not one of this class."""
+    if content.get("model_type") != config.model_type:
+        return None
+    try:
+        read = json.loads(type(config).from_dict(copy.deepcopy(content)).to_json_string(use_diff=False))
+    except Exception:  # Config classes validate with exception types of their own.
+        return None
+    return {key: value for key, value in read.items() if key not in _UNSAVED}
+
+
+def _with_older_keys(content: dict[str, Any]) -> dict[str, Any]:
+    """The rope's settings also under the names that transformers 4 reads, in the config and in its parts."""
+    content = {key: _with_older_keys(value) if isinstance(value, dict) else value for key, value in content.items()}
+    rope = content.get("rope_parameters") or {}
+    older = {}
+    if str(content.get("model_type")).startswith("gemma3") and rope.get("sliding_attention"):
+        older["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+    rope = rope.get("full_attention") or rope
+    if "rope_theta" in rope:
+        older |= {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+        scaling = {key: value for key, value in rope.items() if key not in older}
+        if scaling not in ({}, {"rope_type": "default"}):
+            older["rope_scaling"] = scaling
+    return older | content

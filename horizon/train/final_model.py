@@ -1,0 +1,104 @@
+"""What `save_model` writes, and its refusal to do so over the user's own files. See Note [Whose files]."""
+
+import filecmp
+import logging
+import tempfile
+from pathlib import Path
+
+from transformers import TrainerState
+
+from horizon.checkpoint import TRAINER_STATE
+from horizon.checkpoint.deleting import unused_path
+from horizon.checkpoint.export import stale_files
+from horizon.checkpoint.ownership import (
+    ADAPTER_WEIGHTS,
+    ForeignFileError,
+    files_in,
+    list_files,
+    listed_files,
+    model_files,
+)
+from horizon.checkpoint.repository import INDEX, WEIGHTS
+from horizon.errors import HorizonError, UsageError
+from horizon.train.loaded import LoadedModel
+from horizon.train.setup import Setup
+
+logger = logging.getLogger(__name__)
+
+_ADAPTER_FOLDER = "adapter"
+"""Beside a merged model, an adapter would be loaded in its place."""
+
+
+def check(setup: Setup, folder: Path, *, merge: bool) -> None:
+    """Refuse a folder in which saving would replace or delete a file that is not part of its model."""
+    for place, own, merged in _exports(setup, folder, merge):
+        if any(path.is_file() and not path.name.startswith(".") for path in place.glob("*")):
+            _check_export(setup, place, own, merge=merged)
+
+
+def save(setup: Setup, loaded: LoadedModel, state: TrainerState, folder: Path, *, merge: bool) -> None:
+    try:
+        exports = [
+            (place, own | _check_export(setup, place, own, merge=merged), merged)
+            for place, own, merged in _exports(setup, folder, merge)
+        ]
+        for place, names, merged in exports:
+            place.mkdir(parents=True, exist_ok=True)
+            list_files(place, names)  # Before the files themselves, so that a crash leaves none of them unlisted.
+            names |= loaded.export(place, merge=merged).checksums.keys()
+            if place == folder:
+                state.save_to_json(folder / TRAINER_STATE)
+            list_files(place, (name for name in names if (place / name).exists()))
+    except OSError as error:
+        raise HorizonError(f"could not write the model to {folder}: {error.strerror or error}") from error
+    logger.info("Saved the model in %s.", folder)
+    if setup.blueprint.adapters:
+        _explain_adapter(setup, exports[0][0], merged=merge)
+
+
+def save_or_rescue(setup: Setup, loaded: LoadedModel, state: TrainerState, folder: Path, *, merge: bool) -> None:
+    """For a run's own folder. A file that has appeared there since the run began must not cost the trained model."""
+    try:
+        save(setup, loaded, state, folder, merge=merge)
+    except ForeignFileError as error:
+        save(setup, loaded, state, elsewhere := unused_path(folder / "model"), merge=merge)
+        raise UsageError(
+            f"{error.path} is in the way, and Horizon did not write it: take the model from {elsewhere}"
+        ) from error
+
+
+def _exports(setup: Setup, folder: Path, merge: bool) -> list[tuple[Path, set[str], bool]]:
+    """Each folder that is written, in order, with the files that may be replaced there and whether it is merged."""
+    own, source = model_files(folder), setup.source
+    if source.folder is not None and source.folder.resolve() == folder.resolve():
+        own |= source.file_names
+    if merge and setup.blueprint.adapters:
+        return [(folder / _ADAPTER_FOLDER, listed_files(folder / _ADAPTER_FOLDER) or set(), False), (folder, own, True)]
+    return [(folder, own, merge)]
+
+
+def _check_export(setup: Setup, folder: Path, own: set[str], *, merge: bool) -> set[str]:
+    """Returns the names that the export may write, apart from those of shards."""
+    adapters = None if merge else setup.blueprint.adapters
+    with tempfile.TemporaryDirectory() as name:
+        staged = Path(name)
+        setup.source.write_small_files(staged, setup.blueprint.layout, setup.data.stop_token_ids, adapters)
+        small = files_in(staged)
+        written = {*small, TRAINER_STATE, *([ADAPTER_WEIGHTS] if adapters else [WEIGHTS, INDEX])}
+        for name in sorted((written | stale_files(folder, written)) - own):
+            path = folder / name
+            if path.exists() and not (name in small and filecmp.cmp(path, staged / name, shallow=False)):
+                raise ForeignFileError(path)
+    return written
+
+
+def _explain_adapter(setup: Setup, folder: Path, *, merged: bool) -> None:
+    if merged:
+        logger.info("The adapter is in %s.", folder)
+    if (folder / "generation_config.json").exists() and (stop_token_ids := setup.data.stop_token_ids):
+        logger.info(
+            "A reply ends at token %s. Neither peft nor transformers reads stop tokens from beside an adapter, so pass "
+            "generation_config=GenerationConfig.from_pretrained(%r) to generate().",
+            " or ".join(map(str, stop_token_ids)),
+            str(folder),
+        )

@@ -1,0 +1,84 @@
+"""Runs whose loss diverges, and models that could never have trained."""
+
+import math
+import random
+
+import pytest
+import torch
+
+from horizon import HorizonError, UsageError
+from horizon.train.divergence import LossWatch
+from tests.helpers import logged, tiny_config
+from tests.train.runs import LORA, checkpoints, finished, new_trainer, small_model
+
+
+@pytest.mark.parametrize(("rate", "steps", "limit"), [(1e30, 12, 2), (10, 8, 2), (10, 8, 1)])
+def test_a_diverged_run_fails_and_keeps_its_last_good_checkpoint_and_model(
+    source, tmp_path, caplog, rate, steps, limit
+):
+    settings = {"save_steps": 1, "save_total_limit": limit, "resume_from_checkpoint": True}
+    finished(source, tmp_path, max_steps=4, **settings)
+    assert checkpoints(tmp_path) == [3, 4][-limit:]
+    model = (tmp_path / "model.safetensors").read_bytes()
+    for _ in range(2):  # A job that is resubmitted must not lose it either.
+        with pytest.raises(HorizonError, match=r"diverged after step 4 .*checkpoint-4 and a lower") as caught:
+            finished(source, tmp_path, max_steps=steps, learning_rate=rate, **settings)
+        assert not isinstance(caught.value, UsageError) and checkpoints(tmp_path)[0] == 4
+    assert caplog.text.count("The loss has diverged") == 1
+    assert (tmp_path / "model.safetensors").read_bytes() == model
+    settings["resume_from_checkpoint"] = str(tmp_path / "checkpoint-4")
+    assert max(logged(finished(source, tmp_path, max_steps=6, **settings), "loss")) < 6
+
+
+@pytest.mark.parametrize("steps", [1, 2, 4])
+def test_a_run_that_diverges_at_once_is_not_presented_as_finished(source, tmp_path, steps):
+    with pytest.raises(HorizonError, match=r"diverged .* no checkpoint is from before that"):
+        finished(source, tmp_path, learning_rate=1e30, max_steps=steps)
+    assert not (tmp_path / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize("factor", [1000, math.nan])
+def test_a_bad_last_loss_from_a_sound_model_fails_nothing(source, tmp_path, factor):
+    def loss(scores, columns, totals):
+        return -scores.sum() / totals.targets * (factor if trainer.state.global_step == 2 else 1)
+
+    trainer = new_trainer(source, tmp_path, compute_loss=loss, max_steps=3)
+    assert trainer.train().global_step == 3
+    assert not logged(trainer, "loss")[-1] < 1000
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        pytest.param(lambda step: random.lognormvariate(0, 1), id="single rows"),
+        pytest.param(lambda step: random.choice([0.001, 0.01, 9]), id="easy and hard rows"),
+        pytest.param(lambda step: 0.05 if step < 1000 else 6, id="a harder data set"),
+        pytest.param(lambda step: 40 if step % 100 > 97 else 2, id="spikes"),
+        pytest.param(lambda step: random.gauss(-step / 10, 3), id="a falling negative loss"),
+        pytest.param(lambda step: random.uniform(300, 900), id="a summed loss"),
+    ],
+)
+def test_noisy_losses_are_no_divergence(draw):
+    random.seed(0)
+    watch = LossWatch(tiny_config("llama", vocab_size=32000), 0, {})
+    assert not any(watch.add(step, draw(step)) for step in range(1, 2000))
+    assert watch.good_step > 1980
+
+
+def test_a_divergence_lasts_until_the_loss_is_back():
+    watch, steps = LossWatch(tiny_config("llama", vocab_size=32000), 0, {}), iter(range(1, 1000))
+    alarms = [watch.add(next(steps), loss) for loss in [2] * 10 + [9, 30, 25, 20] + [7] * 200]
+    assert (alarms.index(True), sum(alarms), watch.good_step) == (13, 1, 9)
+    assert not any(watch.add(next(steps), 2.1) for _ in range(3)) and not watch.in_doubt
+
+
+@pytest.mark.parametrize(("value", "settings"), [(math.nan, {}), (-math.inf, LORA | {"bf16": True})])
+def test_a_source_weight_that_is_not_finite_is_named_before_the_first_step(tmp_path, value, settings):
+    model = small_model()
+    with torch.no_grad():
+        model.model.layers[0].mlp.up_proj.weight[3, 1] = value
+    model.save_pretrained(tmp_path / "source")
+    trainer = new_trainer(tmp_path / "source", tmp_path / "out", **settings)
+    with pytest.raises(UsageError, match=r"values in model\.layers\.0\.mlp\.up_proj\.weight:"):
+        trainer.train()
+    assert not trainer.state.global_step
