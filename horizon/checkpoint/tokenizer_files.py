@@ -20,6 +20,8 @@ OVERRIDING_FILES = ("special_tokens_map.json", "added_tokens.json", "chat_templa
 """Left over from another tokenizer, these would change how the new one loads."""
 
 _CONFIG, _BACKEND, _TEMPLATE = "tokenizer_config.json", "tokenizer.json", "chat_template.jinja"
+_VOCABULARY_FILES = (_BACKEND, "tokenizer.model", "vocab.json", "vocab.txt", "merges.txt", "tekken.json")
+_CLASS_KEYS = ("tokenizer_class", "processor_class")
 _LOADING_KEYS = ("is_local", "local_files_only")
 """transformers saves these too, though they only say how a tokenizer was loaded."""
 
@@ -32,8 +34,12 @@ class TokenizerFiles:
 
     def changed_to(self, processor: Any) -> dict[str, bytes]:
         before, after, files = self._resaved, _saved(processor), dict(self._files)
-        if not _same_kind(before, after):
-            files = {name: content for name, content in files.items() if not _overrides(name)} | after
+        same_vocabulary = _same(before, after, _BACKEND, "model")
+        if not (same_vocabulary and all(_same(before, after, _CONFIG, key) for key in _CLASS_KEYS)):
+            stale = _VOCABULARY_FILES if _BACKEND in before and not same_vocabulary else ()
+            files = {
+                name: content for name, content in files.items() if not (_overrides(name) or name in stale)
+            } | after
             if _CONFIG in after:
                 files[_CONFIG] = _dumped(_in_older_form(json.loads(after[_CONFIG])))
             return files
@@ -92,15 +98,11 @@ def _saved(processor: Any) -> dict[str, bytes]:
         return {name: Path(folder, name).read_bytes() for name in files_in(Path(folder))}
 
 
-def _same_kind(before: Mapping[str, bytes], after: Mapping[str, bytes]) -> bool:
-    """Whether two saved tokenizers have one class and one vocabulary, apart from added tokens."""
-
-    def same(name: str, key: str) -> bool:
-        if name not in before or name not in after:
-            return False
-        return before[name] == after[name] or json.loads(before[name]).get(key) == json.loads(after[name]).get(key)
-
-    return same(_CONFIG, "tokenizer_class") and same(_CONFIG, "processor_class") and same(_BACKEND, "model")
+def _same(before: Mapping[str, bytes], after: Mapping[str, bytes], name: str, key: str) -> bool:
+    """Whether both have the JSON file `name`, and agree on its `key`."""
+    if name not in before or name not in after:
+        return False
+    return before[name] == after[name] or json.loads(before[name]).get(key) == json.loads(after[name]).get(key)
 
 
 def _in_older_form(config: dict[str, Any]) -> dict[str, Any]:

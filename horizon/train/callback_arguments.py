@@ -37,10 +37,10 @@ class CallbackArguments(transformers.TrainingArguments):
         """Take over the settings that have changed in `args`. What a callback has set here stays otherwise."""
         old, self._settings = self._settings, args.model_dump(mode="json")
         self.__dict__.update({key: value for key, value in args if key not in old or old[key] != self._settings[key]})
-        self.eval_strategy = IntervalStrategy(self.eval_strategy)
-        self.logging_strategy = IntervalStrategy(self.logging_strategy)
-        self.save_strategy = SaveStrategy(self.save_strategy)
-        self.lr_scheduler_type = SchedulerType(self.lr_scheduler_type)
+        self.eval_strategy = IntervalStrategy(vars(self)["eval_strategy"])
+        self.logging_strategy = IntervalStrategy(vars(self)["logging_strategy"])
+        self.save_strategy = SaveStrategy(vars(self)["save_strategy"])
+        self.lr_scheduler_type = SchedulerType(vars(self)["lr_scheduler_type"])
         self.do_train, self.do_eval = True, self.eval_strategy != "no"
 
     @property

@@ -143,7 +143,7 @@ class Trainer:
 
     def log_probabilities(self, rows: Any) -> list[Any]:
         """For each row, those of its target tokens under the current weights, as `compute_loss` would get them."""
-        self._ranks.call_on_followers("log_probabilities", rows)
+        self._call_on_followers("log_probabilities", rows)
         with self._ranks.supervised():
             encoded = self._setup.data.encode(rows)
             scores = evaluation.log_probabilities(
@@ -157,7 +157,7 @@ class Trainer:
         folder, setup = Path(self.args.output_dir if output_dir is None else output_dir), self._setup
         self._check_open()
         if not self._loaded:
-            self._ranks.call_on_followers("save_model")
+            self._call_on_followers("save_model")
             with self._ranks.supervised():
                 self._load()
         # The other ranks do not wait here, so that a script may call this on rank 0 alone.
@@ -225,7 +225,7 @@ class Trainer:
 
     def _load_for_run(self, checkpoint: Checkpoint | None, max_steps: int) -> LoadedModel:
         setup = self._setup
-        setup.plan.choose_kernels(max_steps, checkpoint and checkpoint.run_state["planner"])
+        setup.plan.choose_kernels(max_steps, checkpoint.run_state["planner"] if checkpoint else None)
         if checkpoint:
             setup.objective.load(checkpoint.path)
         # Before restoring, so that evaluation rows which the checkpoint has not met still get the original model.

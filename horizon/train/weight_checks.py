@@ -43,7 +43,7 @@ def check_weights(setup: Setup, store: Store) -> None:
 
 
 def has_exploded(store: Store) -> bool:
-    """Huge weights need not give a bad loss: a norm that overflows puts out zeros, and every token is then as likely."""
+    """Huge weights need not give a bad loss: a norm that overflows puts out zeros, which make all tokens alike."""
     return bool(_beyond(_EXPLODED, store, [entry.spec.name for entry in store.layout.trainable]))
 
 

@@ -7,7 +7,9 @@ import pytest
 import torch
 from huggingface_hub import constants, errors, hf_hub_download
 from peft import AutoPeftModelForCausalLM
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 
 from horizon import HorizonError, TrainingArguments, UsageError
 from horizon.checkpoint import repository
@@ -68,6 +70,13 @@ def test_changed_tokens_and_an_inline_template_are_changed_in_place(base, tmp_pa
     }
     reloaded = AutoTokenizer.from_pretrained(tmp_path / "out")
     assert (reloaded.eos_token, reloaded.chat_template) == ("<|im_end|>", CHATML)
+
+
+def test_another_vocabulary_leaves_none_of_the_sources_behind(base, tmp_path):
+    (base / "merges.txt").write_text("a b")
+    other = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(WordLevel({"a": 0, "b": 1}, unk_token="a")))
+    new_trainer(base, tmp_path, processing_class=other).save_model(tmp_path / "out")
+    assert len(AutoTokenizer.from_pretrained(tmp_path / "out")) == 2 and not (tmp_path / "out/merges.txt").exists()
 
 
 def test_with_no_source_files_the_names_of_transformers_4_are_written(tmp_path):
