@@ -3,7 +3,8 @@
 Note [Whole or absent]
 A folder is named checkpoint-N only while it is complete. It is written and synced as .partial-checkpoint-N, and is
 renamed to that again before it is deleted. One that is being replaced is first renamed to .replaced-checkpoint-N, and
-the next run renames it back if the process died before the new one was in place.
+the next run renames it back if the process died before the new one was in place. One that is over `save_total_limit`,
+and waits for a loss to show that its successor is good, is .spare-N meanwhile. The next run renames that back too.
 """
 
 import errno
@@ -33,7 +34,7 @@ logger = logging.getLogger(__name__)
 Resume = bool | str | os.PathLike | None
 
 _CHECKPOINT = re.compile(r"checkpoint-(0|[1-9][0-9]*)")
-_PARTIAL, _REPLACED = ".partial-", ".replaced-"
+_PARTIAL, _REPLACED, _SPARE = ".partial-", ".replaced-", ".spare-"
 
 _locks: weakref.WeakSet[IO] = weakref.WeakSet()
 
@@ -86,6 +87,7 @@ class OutputDir:
 
     def release(self) -> None:
         if self._lock is not None:
+            self._recall_spare()
             self._lock.close()
             self._lock = None
 
@@ -117,6 +119,12 @@ class OutputDir:
                 delete_replaced(path, original)
             else:
                 path.rename(original)
+        self._recall_spare()
+
+    def _recall_spare(self) -> None:
+        for path in self.path.glob(f"{_SPARE}[0-9]*"):
+            with suppress(OSError):  # It then stays where it is, and is tried again.
+                path.rename(self.path / f"checkpoint-{path.name.removeprefix(_SPARE)}")
 
     def _plan_overwrite(self, checkpoints: dict[int, Path], source_folder: Path | None) -> None:
         if foreign := [path for path in checkpoints.values() if not checkpoint_files(path)]:
@@ -275,6 +283,7 @@ class OutputDir:
 
     def newest_up_to(self, step: int) -> Path | None:
         """The newest checkpoint that looks whole, among those of this step or an earlier one."""
+        self._recall_spare()
         for saved_step, path in self._checkpoints().items():
             if saved_step <= step and path.name not in self._damaged:
                 with suppress(DamagedCheckpointError, NewerFormatError):
@@ -286,6 +295,7 @@ class OutputDir:
         limit = self._args.save_total_limit
         if limit is None:
             return
+        self._recall_spare()
         intact: list[Path] = []
         damaged: list[Path] = []
         for saved_step, path in self._checkpoints().items():
@@ -306,6 +316,10 @@ class OutputDir:
         for path in (*others[room:], *damaged):
             if path.name not in kept:
                 self._discard(path)
+        over_limit = len(intact) - len(others) >= limit
+        if good in intact and good and over_limit and good_step == step - 1 and good.name != Path(best or "").name:
+            with suppress(OSError):  # It then waits under its own name.
+                good.rename(self.path / good.name.replace("checkpoint-", _SPARE))
 
     def _discard(self, path: Path) -> None:
         delete_checkpoint(path, path.with_name(_PARTIAL + path.name))

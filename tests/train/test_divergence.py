@@ -18,7 +18,7 @@ def test_a_diverged_run_fails_and_keeps_its_last_good_checkpoint_and_model(
 ):
     settings = {"save_steps": 1, "save_total_limit": limit, "resume_from_checkpoint": True}
     finished(source, tmp_path, max_steps=4, **settings)
-    assert checkpoints(tmp_path) == [3, 4][-limit:]
+    assert checkpoints(tmp_path) == [3, 4][-limit:] and not list(tmp_path.glob(".spare*"))
     model = (tmp_path / "model.safetensors").read_bytes()
     for _ in range(2):  # A job that is resubmitted must not lose it either.
         with pytest.raises(HorizonError, match=r"diverged after step 4 .*checkpoint-4 and a lower") as caught:
