@@ -1,6 +1,8 @@
-"""`horizon plan`: what a recipe will need and how fast it will run, from the model's config alone."""
+"""`horizon plan`: what a recipe will need and how fast it will run, without loading any weights."""
 
 import dataclasses
+import functools
+import math
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +16,6 @@ from horizon.model.blueprint import Blueprint
 from horizon.model.skeleton import is_vision_language
 from horizon.plan import Hardware, Planner, Workload
 from horizon.plan.hardware import GIB
-from horizon.plan.memory import WaveShape
 from horizon.plan.probe import measure_hardware
 from horizon.plan.ranks import RanksModel, Topology, rank_hardware
 from horizon.plan.refusal import explain
@@ -52,7 +53,7 @@ def forecast(
         host_bytes=offload.host_memory or hardware.host_bytes,
         **({"cores": cores, "updates_per_second": None} if cores else {}),  # type: ignore[arg-type]
     )
-    step = _workload_of_data(blueprint, files, may_run_flat) if may_run_flat else _workload_of_config(blueprint)
+    step = _workload(blueprint, files, may_run_flat)
     layout, ranks = blueprint.layout, args.num_processes or 1
     topology = Topology(ranks, fabric="nvlink" if hardware.on_gpu else "gloo")
     planner = Planner(blueprint, rank_hardware(hardware, layout, topology) if ranks > 1 else hardware)
@@ -63,12 +64,10 @@ def forecast(
         time = model.step(model.choose(offload.delivery, offload.reduction))
         host_bytes = planner.hardware.whole_host_bytes(estimate.host_bytes, layout.host_bytes)
         estimate = dataclasses.replace(estimate, host_bytes=host_bytes, time=time)
-    first_tokens = min(plan.first_wave_tokens, step.usual_step)
-    batch_tokens = min(plan.batch_tokens, first_tokens)
-    first_wave = WaveShape(first_tokens, batch_tokens, step.row_tokens, last=first_tokens == step.usual_step)
+    step_plan, waves = planner.waves(plan, step, step.usual_step)
     model_bytes = layout.parameters * (config.dtype.itemsize if config.dtype else 2 if blueprint.bf16 else 4)
     saved_bytes = blueprint.adapters.size_bytes if blueprint.adapters else model_bytes
-    policies = planner.policies(plan, first_wave)
+    policies = planner.policies(step_plan, waves[0][0])
     bottleneck, relief = _bottleneck(estimate.time, recomputes=not {"keep", "products"}.issuperset(policies))
     routes_bytes = planner.hardware.routes_device_bytes
     return {
@@ -91,30 +90,23 @@ def forecast(
         "bottleneck": bottleneck,
         "relief": relief,
         "micro_batch_tokens": plan.batch_tokens,
-        "waves": 1 + -(-(step.usual_step - first_wave.tokens) // plan.wave_tokens),
+        "waves": math.ceil(sum(count for _, count in waves)),
         "activations": dict(Counter(policies)),
     }
 
 
-def _workload_of_config(blueprint: Blueprint) -> Workload:
-    args, config = blueprint.args, blueprint.config
+def _workload(blueprint: Blueprint, files: Repository, may_run_flat: Callable[..., bool] | None) -> Workload:
+    args, config, size = blueprint.args, blueprint.config, blueprint.args.per_device_train_batch_size
+    if may_run_flat:
+        data = prepare(args, files.read_processor(is_vision_language(config)), config)
+        assert data.train is not None
+        check = functools.partial(may_run_flat, config, args, images=data.has_images)
+        return workload_of(args, batching_of(blueprint, data, data.train, check, train=True), data.train, size)
     row_tokens = args.max_length or getattr(config.get_text_config(), "max_position_embeddings", None)
     if not row_tokens:
         raise UsageError("The model's config gives no longest row, so set max_length")
-    kept = (
-        traits.depends_on_split(config) or traits.drops_layers(config) or (blueprint.random and args.full_determinism)
-    )
-    return workload_for(args, row_tokens, args.per_device_train_batch_size, kept=kept)
-
-
-def _workload_of_data(blueprint: Blueprint, files: Repository, may_run_flat: Callable[..., bool]) -> Workload:
-    args, config = blueprint.args, blueprint.config
-    data = prepare(args, files.read_processor(is_vision_language(config)), config)
-    assert data.train is not None
-    batching = batching_of(
-        blueprint, data, data.train, lambda: may_run_flat(config, args, images=data.has_images), train=True
-    )
-    return workload_of(args, batching, data.train, args.per_device_train_batch_size)
+    same_masks = traits.drops_layers(config) or (blueprint.random and args.full_determinism)
+    return workload_for(args, row_tokens, size, kept=same_masks or traits.depends_on_split(config))
 
 
 def _bottleneck(time: StepTime, *, recomputes: bool) -> tuple[str, str]:

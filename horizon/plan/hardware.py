@@ -29,7 +29,7 @@ class Hardware:
     memory_bytes_per_second: float = 2.5e12
     link_bytes_per_second: float = 40e9
     updates_per_second: float | None = None
-    """Parameters that the cores update, if measured. Otherwise it follows from their number."""
+    """The CPU optimizer's measured rate, in parameters. Unset, it follows from the number of cores."""
     disk_bytes: int = 0
     """What is free at `offload.disk_path`."""
     disk_bytes_per_second: float = 2e9

@@ -30,7 +30,7 @@ unit can be updated as soon as its own is final."""
 
 @dataclass(frozen=True)
 class WaveShape:
-    """In tokens, padding included."""
+    """The size of a wave, in tokens with any padding."""
 
     tokens: int
     batch_tokens: int
@@ -92,6 +92,8 @@ class Plan:
 
 
 class MemoryModel:
+    """Predicts the bytes that a wave holds, from the costs of its blocks."""
+
     def __init__(self, costs: ModelCosts, layout: Layout, *, element_bytes: int, fused: bool, on_gpu: bool) -> None:
         self.costs, self.element_bytes, self.fused = costs, element_bytes, fused
         self._adds_at_once = on_gpu

@@ -90,23 +90,7 @@ class Planner:
 
     def search(self, workload: Workload, budget_bytes: int | None = None, placed: Plan | None = None) -> Plan:
         """The fastest plan that fits. If none does, the one that comes nearest. It keeps the store of `placed`."""
-        plan = self._fastest(workload, budget_bytes, placed)
-        return replace(plan, policies=self._needed_policies(plan, workload)) if self.fused else plan
 
-    def _needed_policies(self, plan: Plan, workload: Workload) -> tuple[Policy, ...]:
-        """Those of the median step, and the lowest that any step needs."""
-
-        def used(step_tokens: int) -> set[Policy]:
-            own, waves = self._waves(plan, workload, step_tokens)
-            return {policy for shape, _ in waves for policy in self.policies(own, shape)}
-
-        largest = {policy for tokens in self._largest_steps(plan, workload) for policy in used(tokens)}
-        needed = used(workload.usual_steps[len(workload.usual_steps) // 2])
-        needed.update([policy for policy in _LADDER if policy in largest][:1])
-        # These two are one graph.
-        return tuple(p for p in _LADDER if p in needed or (p == "recompute" and "host" in needed and p in self._ladder))
-
-    def _fastest(self, workload: Workload, budget_bytes: int | None, placed: Plan | None) -> Plan:
         def rank(plan: Plan) -> tuple[float, ...]:
             estimate = self.estimate(plan, workload)
             device_excess = max(0, estimate.device_bytes - plan.usable_bytes)
@@ -119,14 +103,29 @@ class Planner:
         plans = list(self._candidates(workload, budget_bytes or self.budget_bytes))
         if placed:
             ranked = sorted(self._valid((plan.placed_as(placed) for plan in plans), workload), key=rank)
-            return min(self._overlapped(ranked[0], ranked, ahead=bool(placed.ahead_units)), key=rank)
-        ranked = sorted(self._placed(plans, "host", workload), key=rank)
+        else:
+            ranked = sorted(self._placed(plans, "host", workload), key=rank)
         best = ranked[0]
-        if not self.clips or best.disk_state_bytes or not self.fits(best, workload):
+        if not placed and (not self.clips or best.disk_state_bytes or not self.fits(best, workload)):
             others = (plan for place in self.storage.other_places for plan in self._placed(plans, place, workload))
             other = min([best, *others], key=rank)
             best = other if not self.clips or self.fits(other, workload) else best
-        return min(self._overlapped(best, ranked, ahead=self._updates_ahead), key=rank)
+        ahead = bool(placed.ahead_units) if placed else self._updates_ahead
+        best = min(self._overlapped(best, ranked, ahead=ahead), key=rank)
+        return replace(best, policies=self._needed_policies(best, workload)) if self.fused else best
+
+    def _needed_policies(self, plan: Plan, workload: Workload) -> tuple[Policy, ...]:
+        """Those of the median step, and the lowest that any step needs."""
+
+        def used(step_tokens: int) -> set[Policy]:
+            own, waves = self.waves(plan, workload, step_tokens)
+            return {policy for shape, _ in waves for policy in self.policies(own, shape)}
+
+        largest = {policy for tokens in self._largest_steps(plan, workload) for policy in used(tokens)}
+        needed = used(workload.usual_steps[len(workload.usual_steps) // 2])
+        needed.update([policy for policy in _LADDER if policy in largest][:1])
+        # These two share a graph.
+        return tuple(p for p in self._ladder if p in needed or (p == "recompute" and "host" in needed))
 
     def _overlapped(self, best: Plan, ranked: Sequence[Plan], *, ahead: bool) -> Iterator[Plan]:
         """`best`, and ways to shorten its wait for the update. A shorter wait may favour other waves."""
@@ -183,7 +182,7 @@ class Planner:
         """A full wave that is also the last makes room to update ahead, so it may need more than a larger step."""
         return {workload.step_tokens, min(plan.first_wave_tokens if workload.mix else 1 << 62, workload.step_tokens)}
 
-    def _waves(self, plan: Plan, workload: Workload, step_tokens: int) -> tuple[Plan, list[tuple[WaveShape, float]]]:
+    def waves(self, plan: Plan, workload: Workload, step_tokens: int) -> tuple[Plan, list[tuple[WaveShape, float]]]:
         """The plan as it applies to a step of this size, and each kind of wave with how many there are of it."""
         first = min(plan.first_wave_tokens, step_tokens)
         later = step_tokens - first
@@ -203,7 +202,7 @@ class Planner:
 
     def _estimate_step(self, plan: Plan, workload: Workload, step_tokens: int) -> Estimate:
         device_bytes, stash_bytes, time = 0, 0, StepTime()
-        common, waves = self._waves(plan, workload, step_tokens)
+        common, waves = self.waves(plan, workload, step_tokens)
         for shape, count in waves:
             wave = self._wave_estimate(common, shape, workload.mix)
             device_bytes, stash_bytes = max(device_bytes, wave.device_bytes), max(stash_bytes, wave.host_bytes)

@@ -19,6 +19,8 @@ def gradient_chunk_bytes(layout: Layout) -> int:
 
 
 class Storage:
+    """Predicts what the store takes of host memory and of the disk."""
+
     def __init__(self, layout: Layout, hardware: Hardware, *, clips: bool) -> None:
         self._layout, self._hardware = layout, hardware
         self.whole_bytes = layout.host_bytes + hardware.on_gpu * _HOST_OVERHEAD_BYTES

@@ -23,7 +23,7 @@ _AHEAD_LAUNCH_SECONDS = 1e-3
 """Python's time to upload one unit's state and launch its update."""
 _CORE_UPDATES_PER_SECOND = 0.25e9
 _HOST_UPDATES_PER_SECOND = 3.8e9
-"""Where the memory of one server socket saturates, whether the cores or the link draw on it."""
+"""Where the memory of one server socket saturates, whether the CPU optimizer or PCIe draws on it."""
 _FIRST_PASS_SHARE = 0.8
 """The time of a pass that writes only the weights, against a whole update's. The moments then take as long again."""
 _BESIDE_TRANSFERS = 0.9
@@ -31,7 +31,7 @@ _BESIDE_TRANSFERS = 0.9
 _SLOW_STEPS, _SLOW_FACTOR = 0.2, 1.4
 """The update's time varies with what else the host does, so a plan that only just hides it waits now and then."""
 _AHEAD_FACTOR = 1.15
-"""Uploading a unit's state takes some of the host's bandwidth from the cores."""
+"""Uploading a unit's state takes some of the host's bandwidth from the CPU optimizer."""
 _HIDING_SHARE = 0.85
 """Of the first wave, for the whole update. Units are needed one after another, and not all at the end."""
 _ELEMENTWISE_SHARE = 0.08
@@ -47,7 +47,7 @@ _MIXED_ATTENTION_SLOWDOWN = 1.5
 
 @dataclass(frozen=True)
 class StepTime:
-    """In seconds. The three add up to the step."""
+    """A step's predicted seconds, in three parts that add up to it."""
 
     compute: float = 0.0
     transfer_wait: float = 0.0
@@ -65,6 +65,8 @@ class StepTime:
 
 
 class TimeModel:
+    """Predicts how long a wave takes, from the costs of its blocks and the machine's rates."""
+
     def __init__(
         self, costs: ModelCosts, layout: Layout, hardware: Hardware, element_bytes: int, *, fp8: bool, fused: bool
     ) -> None:
@@ -79,7 +81,7 @@ class TimeModel:
         self._unfused = UNFUSED_SLOWDOWN if hardware.on_gpu and not fused else 1
 
     def update_seconds(self, plan: Plan, ahead: Sequence[Unit] = ()) -> tuple[float, float]:
-        """Until the cores have written the weights that forward waits for, and until they have written everything."""
+        """Until the CPU optimizer has written the weights that forward waits for, and until it has finished."""
         machine = self._hardware
         whole = self._layout.state_elements / self.updates_per_second / (_BESIDE_TRANSFERS if machine.on_gpu else 1)
         whole = max(whole, 2 * plan.disk_state_bytes / machine.disk_bytes_per_second)

@@ -5,9 +5,10 @@ import functools
 import math
 import random
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -61,11 +62,9 @@ def verify(
 ) -> Report:
     """Compare the loss and every gradient, in fp32 on the CPU. Raises UsageError if there is nothing to compare."""
     # Frozen tensors go by name, so every layer must still be there.
-    reductions: list[Callable[[PreTrainedConfig], PreTrainedConfig]]
-    reductions = [narrow if frozen else functools.partial(shrink, trust_remote_code=args.trust_remote_code)]
-    if not flat:
-        # A small model that resists shrinking is checked as it is. Its windows could hide a leak from short rows.
-        reductions.append(copy.deepcopy)
+    smaller: Any = narrow if frozen else functools.partial(shrink, trust_remote_code=args.trust_remote_code)
+    # A small model that resists shrinking is checked as it is. Not on flat rows: its windows could hide a leak.
+    reductions = [smaller] if flat else [smaller, copy.deepcopy]
     failures = []
     with _isolated():
         for reduce in reductions:

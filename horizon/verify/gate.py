@@ -7,10 +7,10 @@ from pathlib import Path
 
 import torch
 import transformers
-import xxhash
 from transformers import PreTrainedConfig
 
 from horizon.config import TrainingArguments
+from horizon.data.row import digest
 from horizon.errors import UsageError
 from horizon.store.machine import remembered
 from horizon.verify.compare import verify
@@ -62,20 +62,14 @@ def _keeps_documents_apart(config: PreTrainedConfig, args: TrainingArguments, *,
         logger.info("Checking that '%s' keeps the documents of a flat batch apart.", config.model_type)
         return verify(config, args, flat=True, images=images).ok
 
-    key = [
-        config.to_json_string(use_diff=False),
-        images,
-        transformers.__version__,
-        torch.__version__,
-        _package_digest(),
-    ]
+    key = [config.to_json_string(use_diff=False), images, _code_digest()]
     return check() if _has_own_code(config, args) else remembered("flat", key, check) is True
 
 
 @functools.cache
-def _package_digest() -> str:
+def _code_digest() -> str:
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return xxhash.xxh3_64_hexdigest(b"".join(file.read_bytes() for file in files))
+    return f"{digest(transformers.__version__, torch.__version__, [file.read_bytes() for file in files]):016x}"
 
 
 def check_packing_collator(config: PreTrainedConfig, args: TrainingArguments) -> None:

@@ -183,7 +183,7 @@ def test_the_check_of_flat_batches_is_remembered_for_one_config(monkeypatch):
     for _ in range(2):
         assert [may_run_flat(config, ARGS, images=False) for config in configs] == [True, False, True]
     assert checked == configs
-    monkeypatch.setattr(gate, "_package_digest", lambda: "a later release")
+    monkeypatch.setattr(gate, "_code_digest", lambda: "a later release")
     assert may_run_flat(configs[0], ARGS, images=False) and len(checked) == 4
 
 
