@@ -64,7 +64,6 @@ class Job:
     overrides: dict[str, Any]
     round_trip: bool
     model_files: str | None
-    package: str | None
     peak_tflops: float
     run: str | None
 

@@ -30,10 +30,10 @@ from benchmarks.docstring_chats import chats  # noqa: E402
 COMMANDS = {"transformers": ["-m", "benchmarks.plain_trainer"], "horizon": ["-m", "horizon", "train"]}
 
 
-def run_command(system: str, recipe: dict[str, Any], scratch: Path, package: Path) -> dict[str, Any]:
+def run_command(system: str, recipe: dict[str, Any], scratch: Path) -> dict[str, Any]:
     output_dir, recipe_path = scratch / system, scratch / f"{system}.json"
     recipe_path.write_text(json.dumps(recipe | {"output_dir": str(output_dir)}))
-    search_path = os.pathsep.join(filter(None, [str(package), str(ROOT), os.environ.get("PYTHONPATH")]))
+    search_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     started = time.perf_counter()
     process = subprocess.run(
         [sys.executable, "-P", *COMMANDS[system], str(recipe_path)],
@@ -76,13 +76,10 @@ def main(arguments: list[str] | None = None) -> None:
     add("--data", type=Path, help="JSON lines of `messages`, in place of the standard library's docstrings")
     add("--steps", type=int, default=50)
     add("--rows", type=int, default=16, help="in a step (16)")
-    add("--package", type=Path, default=ROOT, metavar="FOLDER", help="measure the copy of horizon/ in this folder")
     add("--out", type=Path, default=ROOT / "benchmarks/results/small_model.json")
     options = parser.parse_args(arguments)
     if min(options.steps, options.rows) < 1:
         parser.error("--steps and --rows must be at least 1")
-    if not (options.package / "horizon/__init__.py").exists():
-        parser.error(f"--package {options.package} holds no horizon/")
 
     count = options.steps * options.rows
     if options.data:
@@ -108,7 +105,7 @@ def main(arguments: list[str] | None = None) -> None:
         (rows := Path(folder) / "rows.jsonl").write_bytes(data)
         recipe = {"model_name_or_path": model, "datasets": [str(rows)], **settings}
         for system in COMMANDS:
-            systems[system] = run = run_command(system, recipe, Path(folder), options.package)
+            systems[system] = run = run_command(system, recipe, Path(folder))
             print(
                 f"{system}: a step takes {run['median_step_seconds']:.3f} s (median) or {run['mean_step_seconds']:.3f} "
                 f"(mean), and the command {run['command_seconds']:.1f}; {run['tokens']:,} tokens",

@@ -3,8 +3,8 @@
     python -m benchmarks.startup --from-files
 
 One step of the mixed workload runs in three fresh processes: with `torch_compile: false`, with an empty compile cache,
-and with that cache full. Each is timed from just before `Trainer(...)`. Other options, such as `--model`, `--set` and
-`--package`, are those of `benchmarks.throughput`.
+and with that cache full. Each is timed from just before `Trainer(...)`. Other options, such as `--model` and `--set`,
+are those of `benchmarks.throughput`.
 """
 
 import json
@@ -26,21 +26,21 @@ _ONE_STEP = f"--systems horizon --workload mixed --tokens {MIXED_STEP_TOKENS} --
 _SHARED_COLUMNS = ("model", "workload", "tokens_per_step", "from_files", "settings", "hardware", "versions", "run")
 
 
-def other_caches(job: Job) -> dict[Path, int]:
+def other_caches() -> dict[Path, int]:
     """When each file was written, of Horizon's own cache and of Numba's."""
     own = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "horizon"
-    numba = Path(os.environ.get("NUMBA_CACHE_DIR") or Path(job.package or ROOT) / "horizon")
+    numba = Path(os.environ.get("NUMBA_CACHE_DIR") or ROOT / "horizon")
     return {path: path.stat().st_mtime_ns for path in (*own.rglob("*"), *numba.rglob("*.nb[ci]")) if path.is_file()}
 
 
 def first_step(job: Job, compile_cache: Path, timeout_seconds: float) -> throughput.Row:
     """The job's row, with the names of the files that it wrote to the other caches."""
-    before = other_caches(job)
+    before = other_caches()
     folders = {"TORCHINDUCTOR_CACHE_DIR": compile_cache / "inductor", "TRITON_CACHE_DIR": compile_cache / "triton"}
     row, failure = throughput.run_job(job, timeout_seconds, {name: str(path) for name, path in folders.items()})
     if failure or not row:
         raise SystemExit(f"{job.system} failed: {failure}")
-    written = sorted(path.name for path, modified in other_caches(job).items() if before.get(path) != modified)
+    written = sorted(path.name for path, modified in other_caches().items() if before.get(path) != modified)
     print(f"{compile_cache.name}: the first step was over after {row['first_step_seconds']:.1f} s", flush=True)
     return row | {"other_cache_files_written": written}
 

@@ -39,7 +39,7 @@ from benchmarks.shapes import SHAPES  # noqa: E402
 
 Row = dict[str, Any]
 
-_IDENTITY = ("system", "model", "workload", "tokens_per_step", "row_length", "package")
+_IDENTITY = ("system", "model", "workload", "tokens_per_step", "row_length")
 _OUTPUT_TAIL_CHARACTERS = 5000
 
 
@@ -78,7 +78,6 @@ def build_parser() -> argparse.ArgumentParser:
     add("--evaluations", type=_positive, default=0, help="evaluate this often on mixed rows, after the timed steps")
     add("--from-files", action="store_true", help="write the random model to a temporary folder, and load that")
     add("--model-files", metavar="FOLDER", help="the same, in a folder that stays for later commands")
-    add("--package", metavar="FOLDER", help="measure the copy of horizon/ in this folder; needs --out")
 
     add = parser.add_argument_group("peers").add_argument
     add("--resident-rows", type=_positive, default=4, help="most rows in a micro-batch of resident (4)")
@@ -92,10 +91,6 @@ def build_parser() -> argparse.ArgumentParser:
 def plan_jobs(parser: argparse.ArgumentParser, options: argparse.Namespace) -> list[Job]:
     if options.workload == "lora" and options.tokens:
         parser.error("--workload lora has its recipe's step; leave out --tokens")
-    if options.package and not (Path(options.package) / "horizon/__init__.py").exists():
-        parser.error(f"--package {options.package} holds no horizon/")
-    if options.package and not options.out:
-        parser.error("--package needs --out, so that the project's results stay those of its own package")
     shared = vars(options) | {
         "tokens": LORA_STEP_TOKENS if options.workload == "lora" else options.tokens or 65536,
         "row_length": options.row_length or (2048 if options.workload == "reference" else LONGEST_ROW_TOKENS),
@@ -155,9 +150,8 @@ def _mistake(job: Job) -> str | None:
 
 def run_job(job: Job, timeout_seconds: float, variables: dict[str, str] | None = None) -> tuple[Row | None, str | None]:
     """The row, if the job got that far, and the cause and output, if it failed. `variables` join its environment."""
-    search_path = os.pathsep.join(filter(None, [job.package, str(ROOT), os.environ.get("PYTHONPATH")]))
-    # Without PYTHONSAFEPATH, the working directory's horizon/ would come before --package.
-    variables = {"PYTHONPATH": search_path, "PYTHONSAFEPATH": "1", **(variables or {})}
+    search_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    variables = {"PYTHONPATH": search_path, **(variables or {})}
     with tempfile.TemporaryDirectory(prefix="horizon-benchmark-") as folder:
         scratch = Path(folder)
         (scratch / "job.json").write_text(json.dumps(asdict(job)))
@@ -182,7 +176,7 @@ def run_job(job: Job, timeout_seconds: float, variables: dict[str, str] | None =
 def merge(row: Row, path: Path) -> list[Row]:
     """Write `row` in place of any with the same system, model and workload, and return all the rows."""
     rows = json.loads(path.read_text()) if path.exists() else []
-    rows = [old for old in rows if any(old.get(key) != row.get(key) for key in _IDENTITY)] + [row]
+    rows = [old for old in rows if any(old[key] != row[key] for key in _IDENTITY)] + [row]
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial")
     partial.write_text(json.dumps(rows, indent=1) + "\n")
@@ -195,16 +189,14 @@ def ratios(rows: list[Row], latest: Row) -> list[str]:
     alike = [row for row in rows if all(row[key] == latest[key] for key in ("run", "model", "tokens_per_step"))]
     lines = []
     for ours, other in itertools.product((row for row in alike if row["system"] not in PEERS), alike):
-        label = ours["system"] + f" of {ours.get('package')}" * ("package" in ours)
-        label += f" on {ours['workload']}" * (ours["workload"] != "reference")
+        label = ours["system"] + f" on {ours['workload']}" * (ours["workload"] != "reference")
         if other["system"] in PEERS:
             comparable = all(other[key] == ours[key] for key in ("workload", "row_length"))
             # Steps of mixed rows differ in size, so only the very same ones compare.
             if comparable and ours["workload"] != "reference":
                 comparable = other["step_tokens"] == ours["step_tokens"]
         else:
-            comparable = ours["workload"] != other["workload"] == "reference"
-            comparable &= all(other.get(key) == ours.get(key) for key in ("system", "package"))
+            comparable = ours["workload"] != other["workload"] == "reference" and other["system"] == ours["system"]
         if comparable:
             lines.append(f"{label} / {other['system']}: {ours['tokens_per_second'] / other['tokens_per_second']:.3f}")
     return lines

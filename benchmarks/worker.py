@@ -88,7 +88,6 @@ def measure(job: Job, scratch: Path) -> Iterator[dict[str, Any]]:
             "losses": outcome.losses,
             **outcome.extra_columns,
             "settings": outcome.settings,
-            **({"package": job.package} if job.package else {}),
             **machine,
             "run": job.run or environment.run_id(),
         }

@@ -120,7 +120,6 @@ def test_flat_rows_give_the_loss_and_gradients_of_rows_alone():
         "--systems horizon --workload lora --tokens 4096",
         "--horizon-steps 4",
         "--horizon-steps 8 --evaluations 2",
-        "--package nowhere --out rows.json",
     ],
 )
 def test_mistakes_are_refused_before_anything_runs(arguments):
@@ -164,15 +163,6 @@ def test_mixed_rows_are_compared_only_over_the_same_steps():
         "horizon on mixed / horizon: 0.900",
         "horizon on mixed / reflow: 2.000",
     ]
-
-
-def test_another_copy_of_the_package_comes_before_the_working_directory(tmp_path, monkeypatch):
-    for folder in ("here", "other"):
-        (tmp_path / folder / "horizon").mkdir(parents=True)
-        (tmp_path / folder / "horizon/__init__.py").write_text(f"raise SystemExit('the copy in {folder}')")
-    monkeypatch.chdir(tmp_path / "here")
-    (job,) = jobs(f"{TINY} --systems horizon --package ../other --out rows.json")
-    assert "the copy in other" in throughput.run_job(job, 300)[1]
 
 
 def test_a_failed_system_is_reported_and_the_next_still_runs(tmp_path, monkeypatch, capsys):
