@@ -73,7 +73,7 @@ class Blueprint:
         if self.args.freeze_vision_tower:
             vision_tower(model).requires_grad_(False)
         for module in model.modules() if disables_dropout(self.args) else ():
-            # Those whose rate does not come from the config.
+            # Some dropout modules have a rate that does not come from the config.
             if isinstance(module, torch.nn.Dropout):
                 module.p = 0.0
         return model

@@ -16,11 +16,11 @@ from horizon.model.units import Site, find_sites
 
 @dataclass(frozen=True)
 class BlockCost:
-    """What a block costs for one token. Sizes are in elements of the compute dtype."""
+    """The cost of a block for one token. Sizes are in elements of the compute dtype."""
 
     name: str
     flops: int
-    """Of the forward pass's projections."""
+    """The FLOPs of the forward pass's projections."""
     last_projection_flops: int
     """The part of `flops` that recomputation leaves out."""
     kept: int
@@ -28,16 +28,16 @@ class BlockCost:
     kept_in_mlp: int
     """The part of `kept` that tiling the MLP avoids."""
     products: int
-    """The outputs of its projections. Only a dense block's are counted rightly, or can be kept apart."""
+    """The outputs of its matmuls, which the policy "products" keeps. Accurate, and usable, only in a dense block."""
     dense: bool
     in_tower: bool
     frozen_flops: int
-    """The part of `flops` whose weights need no gradient, which saves backward one product of two."""
+    """The part of `flops` whose weights need no gradient, which saves backward one matmul of two."""
 
 
 @dataclass(frozen=True)
 class ModelCosts:
-    """What a model's blocks, attention and head cost for one token."""
+    """The cost of a model's blocks, attention and head for one token."""
 
     blocks: tuple[BlockCost, ...]
     hidden: int
@@ -59,7 +59,7 @@ class ModelCosts:
         return self.separable and not (fused and self.shares_keys)
 
     def flops_per_token(self, row_tokens: float) -> float:
-        """Of forward and backward, as MFU counts them: no recomputation, no untied input embedding, no tower."""
+        """Forward and backward FLOPs, as MFU counts them: no recomputation, no untied input embedding, no tower."""
         forward = sum(block.flops + self.attention_flops(row_tokens) for block in self.blocks if not block.in_tower)
         frozen = sum(block.frozen_flops for block in self.blocks if not block.in_tower)
         return 3 * (forward + self.head_flops) - frozen - self.head_flops * self.frozen_head
@@ -122,10 +122,10 @@ def _block_cost(site: Site, active_experts: int, in_tower: bool) -> BlockCost:
                 kept += weight.shape[1] * (".lora_B." in name or drops)
             elif weight.ndim > 1:
                 uses = active_experts if weight.ndim == 3 else 1
-                product_flops = 2 * uses * weight.shape[-2:].numel()
-                flops += product_flops
-                frozen += 0 if weight.requires_grad else product_flops
-                # Routing copies each token's input and output, besides what the product itself saves.
+                matmul_flops = 2 * uses * weight.shape[-2:].numel()
+                flops += matmul_flops
+                frozen += 0 if weight.requires_grad else matmul_flops
+                # Routing copies each token's input and output, besides what the matmul itself saves.
                 widths = uses * sum(weight.shape[-2:]) * (2 if weight.ndim == 3 else 1)
                 kept += widths
                 products += weight.shape[1 if isinstance(module, Conv1D) else 0]  # Conv1D's is transposed.

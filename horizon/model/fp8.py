@@ -1,4 +1,4 @@
-"""FP8 matrix products in the blocks, through torchao. Weights, gradients and optimizer state are as without it."""
+"""FP8 matmuls in the blocks, through torchao. Weights, gradients and optimizer state are as without it."""
 
 from importlib.util import find_spec
 
@@ -30,6 +30,6 @@ def use_fp8(model: PreTrainedModel) -> None:
 
     for site in find_sites(model):
         if site.kind == "block":
-            # The token count is the inner size of the weight gradient's product, and can be anything.
+            # The token count is the inner size of the weight gradient's matmul, and can be anything.
             config = Float8LinearConfig(pad_inner_dim=True)
             convert_to_float8_training(site.module, module_filter_fn=is_worth_it, config=config)

@@ -26,7 +26,7 @@ _ATTENTION_OPERATORS = [
     torch.ops.aten._flash_attention_forward.default,
     torch.ops.torch_attn._varlen_attn.default,
 ]
-_PRODUCT_OPERATORS = [
+_MATMUL_OPERATORS = [
     torch.ops.aten.mm.default,
     torch.ops.aten.addmm.default,
     torch.ops.aten._scaled_mm.default,
@@ -39,11 +39,11 @@ _OPTIONS: dict[str, Any] = {
     "triton.autotune_pointwise": False,
 }
 _RECOMPILE_LIMIT = 64
-"""One graph serves every block of a kind, but kinds multiply: window, shape, grad mode, frozen or not."""
+"""Blocks share a graph, but each combination of window, shape, grad mode and frozen weights needs its own."""
 
 
 def is_dense(module: nn.Module) -> bool:
-    """Made of projections and norms alone. Experts and scans have loops that take minutes to compile."""
+    """Whether it has only projections and norms. Experts and scans have loops that take minutes to compile."""
     parts = set(module.modules()) - adapter_modules(module)
     return all(
         isinstance(part, nn.Linear | Conv1D) or all(p.ndim <= 1 for p in part.parameters(recurse=False))
@@ -66,12 +66,12 @@ def _attention_contexts() -> Any:
 
 
 def _products_contexts() -> Any:
-    return create_selective_checkpoint_contexts(_ATTENTION_OPERATORS + _PRODUCT_OPERATORS)
+    return create_selective_checkpoint_contexts(_ATTENTION_OPERATORS + _MATMUL_OPERATORS)
 
 
 # Torch caches a graph with a selective checkpoint for later runs only if its policy can be pickled and has this key.
 _attention_contexts.cache_hash = repr(_ATTENTION_OPERATORS)  # type: ignore[attr-defined]
-_products_contexts.cache_hash = repr(_ATTENTION_OPERATORS + _PRODUCT_OPERATORS)  # type: ignore[attr-defined]
+_products_contexts.cache_hash = repr(_ATTENTION_OPERATORS + _MATMUL_OPERATORS)  # type: ignore[attr-defined]
 
 
 def _keep_attention(forward: Any, module: nn.Module, args: Any, kwargs: Any, anchor: Tensor) -> Any:
@@ -95,8 +95,8 @@ _WRAPPERS: dict[Policy, Callable[..., Any]] = {
 }
 
 
-def _open_sizes(nest: Any) -> None:
-    """Tell the compiler that every size may change, but for each tensor's features."""
+def _mark_dynamic(nest: Any) -> None:
+    """Tell the compiler that every dimension may change size, except each tensor's feature dimension."""
     tensors = [leaf for leaf in pytree.tree_leaves(nest) if isinstance(leaf, Tensor)]
     length = tensors[0].shape[-2] if tensors and tensors[0].ndim > 1 else None
     for tensor in tensors:
@@ -106,12 +106,12 @@ def _open_sizes(nest: Any) -> None:
 
 
 class Kernels:
-    """Runs blocks and their parts, compiled or not. It changes only the modules it is given, never their classes."""
+    """The caller of blocks and their parts, compiled or not. It changes the modules it is given, not their classes."""
 
     def __init__(self, device: torch.device, *, fused: bool, random: bool) -> None:
         self.can_compile, self._random = fused, random
         self.compiles = fused
-        """A short run turns this off."""
+        """Whether this step uses compiled kernels. A run too short to repay compiling turns it off."""
         self.dynamic_shapes = False
         """Whether graphs that are compiled from now on must take batches of any size."""
         self.graph_breaks = False
@@ -156,15 +156,15 @@ class Kernels:
         whole = self.compiles and block in self._whole and not side_outputs
         forward = self._compiled[_forward] if whole else _forward
         if whole and self.dynamic_shapes:
-            _open_sizes((args, kwargs))
+            _mark_dynamic((args, kwargs))
         if policy == "keep" or not torch.is_grad_enabled():
             return forward(block, args, kwargs)
         # One graph of forward and recomputation drops the work that backward does not need, such as the last
-        # projection. Dropout is left to replay through the same graph twice.
+        # projection. With dropout, the compiled forward is called twice instead, so that both draw the same masks.
         if whole and not self._random and not self.graph_breaks:
             return self._compiled[_WRAPPERS[policy]](_forward, block, args, kwargs, self._anchor)
         # Compiled parts hide their attention from the selective checkpoint, so they recompute it. So does dropout:
-        # an operator that is passed over draws no random numbers, and those after it would get the wrong ones.
+        # a kept operator is skipped and draws no random numbers, so those after it would get the wrong ones.
         selective = not self.compiles and not self._random
         return (_WRAPPERS[policy] if selective else _recompute)(forward, block, args, kwargs, self._anchor)
 
@@ -182,7 +182,7 @@ class Kernels:
 
     def _part(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if self.compiles and self.dynamic_shapes:
-            _open_sizes((args, kwargs))
+            _mark_dynamic((args, kwargs))
         return self._compiled[_forward](module, args, kwargs)
 
     def _tiled(self, mlp: nn.Module, tokens: int, *args: Any, **kwargs: Any) -> Any:

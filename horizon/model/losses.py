@@ -11,7 +11,7 @@ from horizon.model.head import HeadPass
 
 
 class HeadOutput(NamedTuple):
-    """What a loss makes of one micro-batch."""
+    """The result of a loss on one micro-batch."""
 
     loss: Tensor
     """Its share of the step's loss, detached."""
@@ -32,7 +32,7 @@ class HeadLoss(Protocol):
 
 
 class CrossEntropy(HeadLoss):
-    """Each target's negative log-probability times `weight`. The logits are computed once, for both directions."""
+    """The cross-entropy loss, times `weight`. The logits are computed once, for forward and backward together."""
 
     def __init__(self, weight: float) -> None:
         self._weight = weight
@@ -44,7 +44,7 @@ class CrossEntropy(HeadLoss):
 
 
 class LogProbabilityLoss(HeadLoss):
-    """Any function of the log-probabilities. Its gradient needs them first, so the logits are computed twice."""
+    """A loss that is any function of the log-probabilities. It needs them first, so logits are computed twice."""
 
     @abstractmethod
     def of_log_probabilities(self, log_probabilities: Tensor, batch: Batch) -> Tensor:

@@ -39,7 +39,7 @@ def without_dropout(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def turn_off_dropout(config: PreTrainedConfig) -> None:
-    """The same in place."""
+    """Apply `without_dropout` to a configuration, in place."""
     for key, value in list(vars(config).items()):
         if isinstance(value, PreTrainedConfig):
             turn_off_dropout(value)

@@ -27,13 +27,13 @@ class Graph:
         self._parameters = parameters
         self.stashed: StashedInput | None = None
 
-    def forward(self, run: Callable[[list[Tensor]], list[Tensor]], slot: Callable[[], Tensor] | None) -> list[Tensor]:
-        """Record `run`, and give its outputs detached. `slot` finds the weights, if they will move before backward."""
-        buffers = filter(None, [slot, self.stashed and self.stashed.buffer])
+    def forward(self, call: Callable[[list[Tensor]], list[Tensor]], slot: Callable[[], Tensor] | None) -> list[Tensor]:
+        """Record `call`, and give its outputs detached. `slot` finds the weights, if they will move before backward."""
+        buffers = filter(None, [slot, self.stashed.buffer if self.stashed else None])
         movable = {storage_address(buffer()): buffer for buffer in buffers}
-        # The hooks are two calls of Python for every saved tensor, which a small model feels.
+        # Only if something moves: the hooks cost two Python calls for each saved tensor, which slows a small model.
         with saved_tensors_hooks(functools.partial(_pack, movable), _unpack) if movable else nullcontext():
-            outputs = run(self.inputs)
+            outputs = call(self.inputs)
         self._edges = [get_gradient_edge(output) if output.requires_grad else None for output in outputs]
         self.differentiable = [edge is not None for edge in self._edges]
         return [output.detach() for output in outputs]

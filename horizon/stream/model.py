@@ -23,7 +23,7 @@ from horizon.stream.warm_up import warm_up
 
 
 class StreamedModel:
-    """One model's store, template and engine. It knows nothing of data sets, objectives or callbacks.
+    """A streamed model: its store, template and engine. It knows nothing of data sets, objectives or callbacks.
 
     The store starts as zeros, for `load` or a checkpoint to fill. To train it, make an `Optimizer` on the store and set
     it as `engine.update`, so that each upload waits for its unit's update.

@@ -8,9 +8,9 @@ from horizon.model.kernels import Policy
 from horizon.model.units import Site
 
 MAX_WAVE_BATCHES = 256
-"""Each micro-batch of a wave has a thread."""
+"""A limit, because each micro-batch of a wave has a thread."""
 MAX_WAITING_BATCHES = 4
-"""See Note [Adding at once]."""
+"""The most gradients of one tensor that the fused kernel adds. See Note [Adding at once]."""
 
 
 @dataclass
@@ -39,11 +39,11 @@ class Schedule:
     mlp_tokens: int | None = None
     """If set, an MLP works on at most this many tokens at a time."""
     ahead_units: Sequence[str] = ()
-    """Units, in forward order, whose new weights the device works out. See Note [Updating ahead]."""
+    """Units, in forward order, whose new weights the device computes. See Note [Updating ahead]."""
     compiled: bool = True
     """Whether to use compiled kernels, if the model may."""
     long_rows: bool = False
-    """Whether the run has rows so long that cuDNN's attention repays preparing it for each new shape."""
+    """Whether rows are so long that cuDNN's attention saves more time than it takes to prepare for each new shape."""
 
     @property
     def batches(self) -> list[Batch]:
@@ -51,7 +51,7 @@ class Schedule:
 
 
 def into_waves(batches: Sequence[Batch], first_tokens: float, later_tokens: float) -> list[list[Batch]]:
-    """Fill each wave in turn. A batch that is larger than a wave has one to itself."""
+    """Fill each wave in turn. A micro-batch that is larger than a wave has one to itself."""
     waves: list[list[Batch]] = []
     room = 0.0
     for batch in batches:

@@ -24,7 +24,7 @@ from horizon.stream.graphs import Graph
 
 @dataclass
 class ForwardRequest:
-    """Answered with the call's graph and outputs."""
+    """A task's request to call a block or an embedding. The answer is the call's graph and outputs."""
 
     site: Site
     call: Call
@@ -32,7 +32,7 @@ class ForwardRequest:
 
 @dataclass
 class HeadRequest:
-    """Answered with the gradient of the hidden states, or None when not training."""
+    """A task's request to apply the loss. The answer is the hidden states' gradient, or None when not training."""
 
     site: Site
     input: HeadInput
@@ -40,14 +40,14 @@ class HeadRequest:
 
 @dataclass
 class BackwardRequest:
-    """Answered with the gradients of the graph's inputs."""
+    """A task's request for a block's backward. The answer is the gradients of the graph's inputs."""
 
     graph: Graph
     output_gradients: tuple[Tensor | None, ...]
 
 
 class _Cancelled(Exception):
-    """Unwinds the thread of a step that was given up."""
+    """The exception that unwinds a task's thread when its step is given up."""
 
 
 class Task:
@@ -60,7 +60,7 @@ class Task:
         self._template, self._train = template, train
         self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        # Without dropout nothing draws from them, and swapping them at every block takes time.
+        # Without dropout nothing draws random numbers, so the time to swap generator states at every block is saved.
         self._generators = [torch.default_generator] if train and template.random else []
         if self._generators and template.device.type == "cuda":
             self._generators.append(torch.cuda.default_generators[template.device.index])
@@ -74,7 +74,7 @@ class Task:
 
     @contextmanager
     def random_state(self) -> Iterator[None]:
-        """Lend the process's generators to this task, which draws what it would draw if it ran alone from its seed."""
+        """Swap this task's state into torch's generators, so that it draws what it would if it ran alone."""
         self._swap_states()
         try:
             yield
@@ -133,7 +133,7 @@ class Task:
         head_input = self._template.forward(self.batch, self._call)
         gradient = self.pause(HeadRequest(self._template.sites[-1], head_input))
         roots = [(head_input.hidden, gradient), (head_input.router_loss, None)]
-        # Autograd holds its roots and their gradients to the end, so scalars stand in for them.
+        # Autograd keeps its roots and their gradients until backward ends. Scalar roots let the large ones be freed.
         starts = [_Start.apply(tensor, seed) for tensor, seed in roots if tensor is not None and tensor.requires_grad]
         del head_input, gradient, roots
         if starts:
@@ -146,7 +146,7 @@ class Task:
 
 
 class _Block(torch.autograd.Function):
-    """Stands for a block in the task's graph. The engine does its work, in both directions."""
+    """The autograd node that stands for a block in the task's graph. The engine does its work, in both directions."""
 
     @staticmethod
     def forward(ctx: Any, task: Task, request: ForwardRequest, anchor: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:

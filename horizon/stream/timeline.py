@@ -23,7 +23,7 @@ class Timeline:
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
         self.traces_work = False
-        """Only a trace needs more than the waits, and each span costs the launching thread two CUDA events."""
+        """Whether work is timed as well as waits. Only a trace needs it, and each span costs two CUDA events."""
         self._spans: list[tuple[str, str, Any, Any]] = []
 
     def work(self, lane: str, label: str) -> AbstractContextManager[None]:

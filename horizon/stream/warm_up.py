@@ -17,7 +17,7 @@ from horizon.stream.schedule import Schedule, Wave
 
 
 def warm_up(template: Template, sample: Schedule) -> None:
-    """Take each batch through every block and the head, both ways, on weights of zero. One unit is bound at a time.
+    """Take each micro-batch through every block and the head, both ways, on zero weights, one unit at a time.
 
     Each call must reach the compiler just as a step's would, or the step would compile it again.
     """
