@@ -16,8 +16,8 @@ from horizon.dp.transport import CollectiveTransport
 from horizon.dp.world import World
 from horizon.errors import UsageError
 from horizon.optim import Optimizer
-from horizon.plan import Hardware, Plan, Planner, Workload, detect_hardware
-from horizon.plan.ranks import RanksModel, Routes, rank_hardware
+from horizon.plan import Plan, Planner, Workload
+from horizon.plan.ranks import RanksModel, Routes
 from horizon.store import Layout, Store
 from horizon.stream.streams import Streams
 from horizon.stream.transport import Transport
@@ -45,11 +45,6 @@ def join(args: TrainingArguments, program: str, arguments: Callable[[], dict[str
 
 class SharedHostRanks(World):
     """Several ranks, with one store on each host. It holds all gradients and state in RAM, as the planner knows."""
-
-    def hardware(self, measure: Callable[[], Hardware], layout: Layout, device: torch.device) -> Hardware:
-        # One rank measures, while the others leave the machine to it.
-        common = self.common_hardware(self.on_main(measure), detect_hardware(device, self._offload))
-        return rank_hardware(common, layout, self.topology)
 
     def choose_routes(self, planner: Planner, plan: Plan, workload: Workload) -> Routes:
         model = RanksModel(planner, plan, workload, self.topology)

@@ -1,15 +1,14 @@
 """What the trainer asks of its ranks, and the answers when there is only one."""
 
 import heapq
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from horizon.optim import Optimizer
-from horizon.optim.gradients import DeviceGradientReader
-from horizon.optim.in_backward import OptimizerInBackward
+from horizon.optim.chunks import DeviceGradientReader
+from horizon.optim.optimizer import Optimizer, OptimizerInBackward
 from horizon.plan import Hardware, Plan, Planner, Workload
 from horizon.plan.memory import GradientPlace
 from horizon.plan.ranks import Routes
@@ -17,7 +16,7 @@ from horizon.plan.storage import gradient_chunk_bytes
 from horizon.store import Layout, Store
 from horizon.store.disk import DISK_THREADS, DiskStore
 from horizon.store.machine import usable_cores
-from horizon.stream.held import HeldTransport, InBackwardTransport
+from horizon.stream.gradients import Gradients, HeldGradients, InBackwardGradients
 from horizon.stream.schedule import Schedule
 from horizon.stream.streams import Streams
 from horizon.stream.transport import Transport
@@ -72,7 +71,7 @@ class Ranks:
         return Store(layout, gradients=on_host, **options)
 
     def new_transport(self, streams: Streams, placement: Placement, routes: Routes | None) -> Transport:
-        return {"host": Transport, "device": HeldTransport, "ring": InBackwardTransport}[placement.gradients]()
+        return Transport({"host": Gradients, "device": HeldGradients, "ring": InBackwardGradients}[placement.gradients])
 
     def new_optimizer(self, store: Store, device: torch.device, placement: Placement, seed: int) -> Optimizer:
         cores = optimizer_cores(usable_cores(), device)
@@ -88,25 +87,26 @@ class Ranks:
 
     def on_main(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0, however long it takes. All get its result, or its `HorizonError`."""
-        return work()
+        return self._delegate(work, 0)
 
     def on_each_host(self, work: Callable[[], T]) -> T:
         """The same on the first rank of each host, for work on that host's store."""
+        return self._delegate(work, self.rank - self.local_rank)
+
+    def _delegate(self, work: Callable[[], T], worker: int) -> T:
         return work()
 
     def align(self, plan: Callable[..., Schedule]) -> Schedule:
         """A schedule from `plan(least_waves=0)` with as many waves, and the same cached units, as each rank's."""
         return plan()
 
-    @contextmanager
-    def supervised(self) -> Iterator[None]:
+    def supervised(self) -> AbstractContextManager[None]:
         """Wraps work that all ranks do together. If one fails or exits inside, all end with a message naming it."""
-        yield
+        return nullcontext()
 
-    @contextmanager
-    def without_timeout(self) -> Iterator[None]:
+    def without_timeout(self) -> AbstractContextManager[None]:
         """Wraps slow work of this rank alone, such as a save, which does not count towards `ddp_timeout`."""
-        yield
+        return nullcontext()
 
     def call_on_followers(self, method: str, *arguments: Any) -> None:
         """Have the ranks that this one started, if any, call a method of their trainers too."""

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -21,12 +21,11 @@ from horizon.dp.group import Group
 from horizon.dp.sharing import SharedArena
 from horizon.dp.world import World
 from horizon.errors import HorizonError
-from horizon.model.template import Template
 from horizon.plan.ranks import HOST_SLOTS
-from horizon.store import Entry, Store, Unit
+from horizon.store import Entry, Unit
 from horizon.stream.gradients import Gradients
 from horizon.stream.streams import Mark, Stream, Streams
-from horizon.stream.transfers import Transfer, Transfers
+from horizon.stream.transfers import Transfer
 
 _SLICE_ELEMENTS = 1 << 18
 """What one core sums at a time. Fixed, so that the norm does not depend on the number of cores."""
@@ -60,6 +59,7 @@ class Reducer(Protocol):
 
     def scratch_bytes(self, buckets: Sequence[Bucket]) -> int:
         """The device memory that `reduce` needs."""
+        return 0
 
     def reduce(
         self, label: str, buckets: Sequence[Bucket], scratch: Tensor, earlier: Mark | None
@@ -74,16 +74,10 @@ class ReducedGradients(Gradients):
     """One rank's gradients, which a `Reducer` sums with the other ranks' in place of a drain."""
 
     def __init__(
-        self,
-        template: Template,
-        store: Store,
-        streams: Streams,
-        transfers: Transfers,
-        world: World,
-        on_any_rank: Callable[[list[bool]], list[bool]],
-        reducer: Reducer,
+        self, world: World, on_any_rank: Callable[[list[bool]], list[bool]], reducer: Reducer, *step: Any
     ) -> None:
-        super().__init__(template, store, streams, transfers)
+        """`step` has the arguments of `Gradients`."""
+        super().__init__(*step)
         self._world, self._on_any_rank, self._reducer = world, on_any_rank, reducer
         self._marks: dict[Unit, Mark] = {}
         self._squares: dict[Unit, Callable[[], float]] = {}
@@ -91,13 +85,11 @@ class ReducedGradients(Gradients):
     def let_wait(self, unit: Unit, calls: int) -> None:
         """No gradient waits to be added at once, since the reducers need fp32 sums."""
 
-    def prefetch(self, unit: Unit) -> None:
-        """Nothing to do: the reducer fetches earlier waves' shards itself, off the compute stream."""
+    def drain(self, unit: Unit, *, final: bool, keep: bool = False) -> None:
+        """The reducer fetches earlier waves' shards itself, off the compute stream, so `prefetch` finds nothing to do.
 
-    def drain(self, unit: Unit, reader: Mark | None, *, final: bool, keep: bool = False) -> None:
-        """Ranks update in one pass and never ahead, so the unit's upload has waited for `reader` already."""
-        if final:
-            self.final.add(unit)
+        Ranks update in one pass and never ahead, so the unit's upload has waited until its old gradient was read.
+        """
         if not unit.trainable:
             return
         sums = {e: self._sums.pop(e.spec.name).reshape(-1) for e in unit.trainable if e.spec.name in self._sums}
@@ -136,7 +128,7 @@ class ReducedGradients(Gradients):
                 yield Bucket(shard_elements * size, parts, whole[index * shard_elements :][:shard_elements])
 
 
-class DeviceReducer:
+class DeviceReducer(Reducer):
     """A reducer that reduce-scatters between the GPUs. Each drains only its shards, so a gradient crosses once."""
 
     def __init__(self, world: World, bucket_elements: int, streams: Streams, collectives: Stream) -> None:
@@ -183,7 +175,7 @@ class DeviceReducer:
             raise HorizonError("The GPU ran out of memory in a reduction: set a lower offload.gpu_memory") from error
 
 
-class HostReducer:
+class HostReducer(Reducer):
     """A reducer on the CPU: each rank drains its sum to a shared ring, then adds its shard of all, in rank order."""
 
     def __init__(self, world: World, bucket_elements: int, streams: Streams) -> None:
@@ -196,9 +188,6 @@ class HostReducer:
         self._slots = itertools.cycle(self._arena.bytes.view(torch.float32).view(shape))
         self._summing, self._pool = streams.add("sum"), ThreadPoolExecutor(world.cores, "horizon-sum")
         self._sums: deque[Mark] = deque(maxlen=HOST_SLOTS - 1)
-
-    def scratch_bytes(self, buckets: Sequence[Bucket]) -> int:
-        return 0
 
     def reduce(
         self, label: str, buckets: Sequence[Bucket], scratch: Tensor, earlier: Mark | None

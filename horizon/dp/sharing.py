@@ -9,7 +9,7 @@ either, because it needs the global norm, which no rank has until all have finis
 import mmap
 import os
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import torch
@@ -20,6 +20,10 @@ from horizon.errors import HorizonError
 from horizon.optim import Optimizer, chunks
 from horizon.store import Entry, Layout, Store, Unit
 from horizon.store.arena import Arena, mapped
+from horizon.stream.streams import Stream
+from horizon.stream.timeline import Timeline
+
+_CPU = torch.device("cpu")
 
 
 class SharedArena(Arena):
@@ -94,9 +98,9 @@ class SharedOptimizer(Optimizer):
     def __init__(self, world: World, store: Store, cores: int, seed: int) -> None:
         super().__init__(store, cores, seed, share=own_chunks(store.layout, world.local_rank, world.local_size))
         self._cpus, self._group = world.cpus, world.group("updates", world.on_host)
-        self._barriers = ThreadPoolExecutor(1, "horizon-update-barrier")
+        # After a failure a stream runs no more jobs. Other ranks would take the next barrier for the skipped one.
+        self._barriers = Stream("update-barrier", _CPU, Timeline(_CPU), synchronous=False)
         self._current: dict[Unit, Future[None]] = {}
-        self._failure: BaseException | None = None
 
     def set_passes(self, *, two_passes: bool) -> None:
         """Always one pass. A drain would wait for only its own rank's second pass, and overwrite what others read."""
@@ -104,21 +108,11 @@ class SharedOptimizer(Optimizer):
     def submit(self, touched: set[str], *arguments: Any) -> None:
         with threads_on(self._cpus):
             super().submit(touched, *arguments)
-        units = [unit for unit in self._store.layout.units if any(e.spec.name in touched for e in unit.trainable)]
-        own = super().update_of
-        self._current = {unit: self._barriers.submit(self._pass_barrier, own(unit)) for unit in units}
-
-    def _pass_barrier(self, own: Future[None] | None) -> None:
-        # After a failure this rank enters no more barriers. The others would take the next for the one it skipped.
-        if self._failure is not None:
-            raise self._failure
-        try:
-            if own is not None:
-                own.result()
-            self._group.barrier()
-        except BaseException as error:
-            self._failure = error
-            raise
+        self._current = {}
+        for unit in self._store.layout.units:
+            if any(entry.spec.name in touched for entry in unit.trainable):
+                own = filter(None, [super().update_of(unit)])  # A rank may have no share of a small unit.
+                self._current[unit] = self._barriers.submit(unit.name, self._group.barrier, *own)
 
     def update_of(self, unit: Unit) -> Future[None] | None:
         return self._current.get(unit)
@@ -130,5 +124,6 @@ class SharedOptimizer(Optimizer):
 
     def close(self) -> None:
         # The other ranks may still want the store, so this rank's share is finished first.
-        self._barriers.shutdown()
+        wait(self._current.values())
+        self._barriers.close()
         super().close()

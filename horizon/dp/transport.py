@@ -17,12 +17,8 @@ from torch import Tensor
 
 from horizon.dp import reduction
 from horizon.dp.world import World
-from horizon.model.template import Template
 from horizon.plan.ranks import Routes
-from horizon.store import Store
 from horizon.store.layout import ALIGNMENT
-from horizon.stream.gradients import Gradients
-from horizon.stream.pending import PendingUpdate
 from horizon.stream.streams import Mark, Streams
 from horizon.stream.transfers import Transfer, Transfers
 from horizon.stream.transport import Transport
@@ -44,11 +40,12 @@ class CollectiveTransport(Transport):
         sharded = routes.delivery == "sharded" and world.local_size > 1
         self._devices = reduction.connected(world, "devices", world.on_host, streams.device) if sharded else None
         """The ranks that each upload a shard of the weights, unless every rank uploads them whole."""
-        self._reducer: reduction.Reducer = (
+        self._reducer = (
             reduction.DeviceReducer(world, routes.chunk_elements, streams, self._collectives)
             if routes.reduction == "gpu"
             else reduction.HostReducer(world, routes.chunk_elements, streams)
         )
+        super().__init__(functools.partial(reduction.ReducedGradients, world, self.on_any_rank, self._reducer))
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
@@ -94,10 +91,3 @@ class CollectiveTransport(Transport):
             uploaded = streams.upload.submit(label, functools.partial(reduction.copy, [pair]), *after)
             done = self._collectives.submit(f"gather {label}", functools.partial(devices.all_gather, bucket), uploaded)
         return transfers.expect(Transfer(buffer, done, update))
-
-    def gradients(
-        self, template: Template, store: Store, streams: Streams, transfers: Transfers, update: PendingUpdate
-    ) -> Gradients:
-        return reduction.ReducedGradients(
-            template, store, streams, transfers, self._world, self.on_any_rank, self._reducer
-        )

@@ -19,8 +19,9 @@ from horizon.dp.launch import UNEQUAL_HOSTS, RankInfo
 from horizon.dp.ranks import Ranks
 from horizon.dp.watchdog import Watchdog
 from horizon.errors import HorizonError, UsageError
-from horizon.plan import Hardware
-from horizon.plan.ranks import Topology
+from horizon.plan import Hardware, detect_hardware
+from horizon.plan.ranks import Topology, rank_hardware
+from horizon.store import Layout
 from horizon.stream.schedule import Schedule
 
 logger = logging.getLogger(__name__)
@@ -115,29 +116,26 @@ class World(Ranks):
             self._groups[name] = Group(name, self._info, members, self._watchdog, nccl_timeout)
         return self._groups[name]
 
-    def common_hardware(self, rates: Hardware, own: Hardware) -> Hardware:
-        """`rates` with the least of what each rank has, so that all make one plan. Memory and cores are a host's."""
+    def hardware(self, measure: Callable[[], Hardware], layout: Layout, device: torch.device) -> Hardware:
+        """The least of what each rank has, so that all make one plan. Memory and cores are a host's."""
+        rates = self.on_main(measure)  # One rank measures, while the others leave the machine to it.
+        own = detect_hardware(device, self._offload)
         device_bytes = own.device_bytes
         if device_bytes is not None and self._ranks_on_gpu > 1:
             device_bytes = min(
                 device_bytes, int(_SHARED_GPU_USABLE * torch.cuda.mem_get_info()[0]) // self._ranks_on_gpu
             )
         devices, hosts, cores = zip(*self.gather((device_bytes, own.host_bytes, self.cores)), strict=True)
-        return dataclasses.replace(
+        common = dataclasses.replace(
             rates, device_bytes=device_bytes and min(devices), host_bytes=min(hosts), cores=min(cores) * self.local_size
         )
+        return rank_hardware(common, layout, self.topology)
 
     def gather(self, value: T) -> list[T]:
         while isinstance((values := self.everyone.gather(value))[0], _Command):
             assert self._execute is not None
             self._execute(values[0].message)
         return values
-
-    def on_main(self, work: Callable[[], T]) -> T:
-        return self._delegate(work, 0)
-
-    def on_each_host(self, work: Callable[[], T]) -> T:
-        return self._delegate(work, self.on_host[0])
 
     def _delegate(self, work: Callable[[], T], worker: int) -> T:
         result, failure = None, None

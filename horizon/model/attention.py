@@ -4,8 +4,7 @@ import functools
 import inspect
 import itertools
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -21,7 +20,8 @@ from horizon.model.traits import drops_attention
 
 Attend = Callable[..., tuple[Tensor, Any]]
 
-_flat: ContextVar[bool] = ContextVar("flat", default=False)
+is_flat: ContextVar[bool] = ContextVar("is_flat", default=False)
+"""Whether the forward pass on this thread has a flat batch, for which transformers must build no mask."""
 # Torch 2.11 takes fewer key heads than query heads as they come; later releases want to be told.
 _GROUPED_HEADS: dict[str, Any] = (
     {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
@@ -34,14 +34,14 @@ _SHORT_TOKENS = 64
 
 
 class Documents:
-    """Where the documents of a flat batch lie. It reaches attention through the model's keyword arguments."""
+    """The boundaries of a flat batch's documents. It reaches attention through the model's keyword arguments."""
 
     def __init__(self, lengths: list[int], device: torch.device, *, each_alone: bool) -> None:
         """With `each_alone` no two share a bucket, so that each draws the dropout masks of its own shape."""
         self._lengths, self._device, self._each_alone = lengths, device, each_alone
         self.bounds = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32).to(device, non_blocking=True)
         self.longest = torch.empty(max(*lengths, 2), 0, device=device)
-        """Only its length is read. The compiler would take an int for a constant, and can leave a size open."""
+        """The longest document's length, as a tensor's size: torch.compile would recompile for each value of an int."""
         for tensor in (self.bounds, self.longest):
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
 
@@ -81,16 +81,6 @@ def has_flat_kernel(model: PreTrainedModel, device: torch.device) -> bool:
     return _kernel_runs(device, model.dtype) and uses_sdpa and heads_fit and not drops_attention(model.config)
 
 
-@contextmanager
-def without_masks() -> Iterator[None]:
-    """Around the forward pass of a flat batch on this thread."""
-    token = _flat.set(True)
-    try:
-        yield
-    finally:
-        _flat.reset(token)
-
-
 def _eager_attention(module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, Any]:
     return sys.modules[type(module).__module__].eager_attention_forward(module, *args, **kwargs)
 
@@ -116,7 +106,7 @@ def _register(name: str, attend: Attend, build_mask: Callable[..., Any]) -> None
         return _varlen(q, k, v, documents, kwargs.get("scaling"), window - 1 if window else -1)[None], None
 
     AttentionInterface.register(f"horizon_{name}", attention)
-    AttentionMaskInterface.register(f"horizon_{name}", lambda **kwargs: None if _flat.get() else build_mask(**kwargs))
+    AttentionMaskInterface.register(f"horizon_{name}", lambda **given: None if is_flat.get() else build_mask(**given))
 
 
 def _varlen(query: Tensor, key: Tensor, value: Tensor, documents: Documents, scale: float | None, reach: int) -> Any:
@@ -138,7 +128,7 @@ def _heads_fit(key_size: int, value_size: int) -> bool:
     return key_size == value_size and key_size % 8 == 0 and key_size <= _VARLEN_MAX_HEAD_DIM
 
 
-@torch.compiler.disable  # Its shapes and its number of calls follow the data.
+@torch.compiler.disable  # Its shapes and its number of calls depend on the data.
 def _attend_in_buckets(
     attend: Attend, module: nn.Module, operands: tuple[Tensor, ...], documents: Documents, kwargs: dict[str, Any]
 ) -> Tensor:

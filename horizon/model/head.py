@@ -14,7 +14,7 @@ _Operation = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
 
 class LogitsProbe(Tensor):
-    """Stands in for the logits, and records what the model's forward does to them after the head.
+    """A stand-in for the logits, which records what the model's forward does to them after the head.
 
     Replaying the record on each chunk keeps soft caps and multipliers exactly as the model wrote them.
     """
@@ -51,7 +51,7 @@ class LogitsProbe(Tensor):
 
 @dataclass(frozen=True)
 class _Value:
-    """A probe among a recorded operation's arguments."""
+    """A reference to a probe, among a recorded operation's arguments."""
 
     position: int
 
@@ -76,7 +76,7 @@ def log_probabilities(logits: Tensor, tokens: Tensor) -> Tensor:
 
 
 def log_probabilities_and_gradient(logits: Tensor, tokens: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """Also the gradient of `(weights * log-probabilities).sum()` with respect to the logits."""
+    """The log-probabilities, and the gradient of `(weights * log-probabilities).sum()` with respect to the logits."""
     normalised = logits.float().log_softmax(1)
     is_target = torch.arange(logits.shape[1], device=logits.device) == tokens[:, None]
     gradient = (is_target.float() - normalised.exp()) * weights[:, None]
@@ -85,7 +85,7 @@ def log_probabilities_and_gradient(logits: Tensor, tokens: Tensor, weights: Tens
 
 @dataclass
 class HeadInput:
-    """Where a micro-batch stands once the model's forward has returned."""
+    """The head's input for one micro-batch: what the model's forward leaves for the loss."""
 
     hidden: Tensor
     probe: LogitsProbe
@@ -100,9 +100,6 @@ class Head:
         self.linear = linear
         self.score = _for_any_length(log_probabilities, fuse)
         self.score_with_gradient = _for_any_length(log_probabilities_and_gradient, fuse)
-
-    def probe(self, hidden: Tensor) -> LogitsProbe:
-        return LogitsProbe.wrap(hidden.new_zeros(1, 1, self.linear.out_features), [])
 
 
 class HeadPass:

@@ -1,4 +1,4 @@
-"""The experts' load-balancing loss, which transformers works out once for each of the user's micro-batches.
+"""The experts' load-balancing loss, which transformers computes once for each of the user's micro-batches.
 
 Note [Router loss of a flat batch]
 The loss is a product of two means over a micro-batch, so a flat batch that joins several micro-batches needs one term
@@ -20,7 +20,7 @@ _decode: ContextVar[Callable[..., Any] | None] = ContextVar("decode", default=No
 
 
 class RouterLoss:
-    """Makes a model's `loss` the sum of its router losses. See Note [Router loss of a flat batch]."""
+    """A wrapper that makes a model's `loss` the sum of its router losses. See Note [Router loss of a flat batch]."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._decoder_forward = model.base_model.forward
@@ -32,7 +32,7 @@ class RouterLoss:
         model.base_model.forward = forward
 
     def summed(self, call_model: Callable[[], Any], batch: Batch) -> Any:
-        """The model's output for `batch`."""
+        """The model's output for `batch`. It sets a context variable, so call it in a copy of the context."""
         if not (groups := batch.router_groups):
             return call_model()
         outputs: Iterator[Any] | None = None
@@ -42,11 +42,8 @@ class RouterLoss:
             outputs = outputs or _by_group(self._decoder_forward(*args, **kwargs), groups)
             return next(outputs)
 
-        token = _decode.set(decode)
-        try:
-            *earlier, last = (call_model() for _ in groups)
-        finally:
-            _decode.reset(token)
+        _decode.set(decode)
+        *earlier, last = (call_model() for _ in groups)
         if last.loss is not None:
             last.loss = sum((output.loss for output in earlier), last.loss)
         return last

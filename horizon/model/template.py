@@ -3,8 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +22,7 @@ from horizon.model.kernels import Kernels, Policy
 from horizon.model.router import RouterLoss
 from horizon.model.units import RESIDENT, Site, find_sites
 from horizon.store import Layout, Unit
-from horizon.store.views import views
+from horizon.store.layout import views
 
 Pause = Callable[[Site, Call], Any]
 """Called in place of an embedding or a block. Gives what the module would have returned."""
@@ -66,7 +65,8 @@ class Template:
         self.trainable = {site: [p for p in site.module.parameters() if p.requires_grad] for site in self.sites}
         self.gradient_sink: Callable[[Tensor, Tensor], None] = lambda parameter, gradient: None
         """Takes each gradient that the code between blocks gives a parameter."""
-        # On every parameter: if one is read outside its block, its gradient is NaN, and the norm will show it.
+        # Blocks' parameters get the hook too. One that is read outside its block is NaN then, and so is its gradient,
+        # which makes the mistake show in the gradient norm.
         for tensor in self._tensors.values():
             if tensor.requires_grad:
                 tensor.register_post_accumulate_grad_hook(functools.partial(_pass_gradient_on, weakref.ref(self)))
@@ -79,7 +79,7 @@ class Template:
             if site.kind == "block":
                 self.kernels.prepare_block(site.module)
         self.sites[-1].module.forward = self._defer_head
-        # Every micro-batch of a wave waits at the head, holding whatever the final norm saved.
+        # Compiled, the final norm saves less for backward, which every micro-batch of a wave holds at the head.
         for module in self.model.get_decoder().children():
             if "Norm" in type(module).__name__:
                 self.kernels.prepare_norm(module)
@@ -87,7 +87,7 @@ class Template:
         self.model.loss_function = lambda *args, **kwargs: torch.zeros((), device=self.device)
 
     def prepare(self, batches: Sequence[Batch], mlp_tokens: int | None, *, train: bool, compiled: bool) -> None:
-        """Set the model and its kernels up for one step."""
+        """Set the model and its kernels up for one step's micro-batches."""
         flat = any(batch.flat for batch in batches)
         self.kernels.compiles = compiled and self.kernels.can_compile
         self.kernels.dynamic_shapes = any(batch.shape_varies for batch in batches)
@@ -124,6 +124,10 @@ class Template:
 
     def forward(self, batch: Batch, pause: Pause) -> HeadInput:
         """Run the model's own forward on this thread, up to the head's matmul."""
+        # In a copy of the context, so that the context variables which the pass sets end with it.
+        return copy_context().run(self._forward, batch, pause)
+
+    def _forward(self, batch: Batch, pause: Pause) -> HeadInput:
         inputs = {key: self._to_device(value) for key, value in batch.inputs.items()}
         targets = Targets.of(batch.labels, self.device)
         if self._router_loss:
@@ -136,12 +140,9 @@ class Template:
             current.hidden = None
             return self.model(**inputs, use_cache=False, return_dict=True)
 
-        token = _pass.set(current)
-        try:
-            with attention.without_masks() if batch.flat else nullcontext():
-                output = self._router_loss.summed(call_model, batch) if self._router_loss else call_model()
-        finally:
-            _pass.reset(token)
+        _pass.set(current)
+        attention.is_flat.set(batch.flat)
+        output = self._router_loss.summed(call_model, batch) if self._router_loss else call_model()
         hidden = current.hidden
         if hidden is None or hidden.shape[:-1] != batch.labels.shape or not isinstance(output.logits, LogitsProbe):
             raise self._refusal("its logits are not its head's output for each token")
@@ -152,7 +153,7 @@ class Template:
         if current.hidden is not None:
             raise self._refusal("it calls its head more than once")
         current.hidden = hidden
-        return self.head.probe(hidden)
+        return LogitsProbe.wrap(hidden.new_zeros(1, 1, self.head.linear.out_features), [])
 
     def _to_device(self, value: Any) -> Any:
         return value.to(self.device, non_blocking=True) if isinstance(value, Tensor) else value
@@ -161,7 +162,7 @@ class Template:
         return UsageError(f"Horizon cannot train '{self.model.config.model_type}': {reason}")
 
 
-def _pass_gradient_on(template: "weakref.ref[Any]", parameter: Tensor) -> None:
+def _pass_gradient_on(template: Callable[[], Any], parameter: Tensor) -> None:
     # Taken first: left there by a failure, it would be added to the next attempt's.
     gradient, parameter.grad = parameter.grad, None
     template().gradient_sink(parameter, gradient)

@@ -4,11 +4,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from horizon.store.master import as_array, inline, join_halves, kernel, split_halves, widen
+from horizon.store.master import inline, join_halves, kernel, split_halves, widen
 
 Part = Literal["all", "weights", "moments"]
 """What a pass writes. See Note [Two passes]."""
 
+_WRITES = {"all": (True, True), "weights": (True, None), "moments": (None, True)}
 _SMALLEST_NORMAL = np.float32(np.finfo(np.float32).tiny)
 
 
@@ -39,37 +40,23 @@ def _update_fp32(weights: Any, gradients: Any, first: Any, second: Any, coeffici
 
 
 @kernel
-def _update_split(high: Any, gradients: Any, first: Any, second: Any, remainder: Any, coefficients: np.ndarray) -> None:
+def _update_split(
+    high: Any, gradients: Any, first: Any, second: Any, remainder: Any, coefficients: Any, weights: Any, moments: Any
+) -> None:
+    """`weights` or `moments` is None to leave those unwritten. Numba compiles a loop for each case, with no branch."""
     c = unpack(coefficients)
     for i in range(high.size):
-        weight, first[i], second[i] = adam_step(
-            join_halves(high[i], remainder[i]), widen(gradients[i]), first[i], second[i], c
-        )
-        high[i], remainder[i] = split_halves(weight)
-
-
-@kernel
-def _update_weights(high: Any, gradients: Any, first: Any, second: Any, remainder: Any, coefficients: Any) -> None:
-    c = unpack(coefficients)
-    for i in range(high.size):
-        weight = adam_step(join_halves(high[i], remainder[i]), widen(gradients[i]), first[i], second[i], c)[0]
-        high[i], remainder[i] = split_halves(weight)
-
-
-@kernel
-def _update_moments(high: Any, gradients: Any, first: Any, second: Any, remainder: Any, coefficients: Any) -> None:
-    c = unpack(coefficients)
-    for i in range(high.size):
-        _, first[i], second[i] = adam_step(np.float32(0), widen(gradients[i]), first[i], second[i], c)
-
-
-_SPLIT_KERNELS = {"all": _update_split, "weights": _update_weights, "moments": _update_moments}
+        new = adam_step(join_halves(high[i], remainder[i]), widen(gradients[i]), first[i], second[i], c)
+        if moments is not None:
+            first[i], second[i] = new[1], new[2]
+        if weights is not None:
+            high[i], remainder[i] = split_halves(new[0])
 
 
 def update(weights: Any, gradients: Any, state: dict[str, Any], coefficients: np.ndarray, part: Part = "all") -> None:
-    """Update flat host tensors or arrays in place, without the GIL. Only bf16 can be updated in parts."""
-    arrays = [as_array(tensor) for tensor in (weights, gradients, state["exp_avg"], state["exp_avg_sq"])]
+    """Update flat arrays in place, without the GIL. Only bf16 can be updated in parts."""
+    arrays = weights, gradients, state["exp_avg"], state["exp_avg_sq"]
     if "remainder" in state:
-        _SPLIT_KERNELS[part](*arrays, as_array(state["remainder"]), coefficients)
+        _update_split(*arrays, state["remainder"], coefficients, *_WRITES[part])
     else:
         _update_fp32(*arrays, coefficients)

@@ -1,4 +1,4 @@
-"""The pieces that an update is cut into, and the order in which they are done.
+"""The pieces that an update is cut into, where they read their gradients, and the order in which they are done.
 
 Note [Workers and the GIL]
 Every torch call gives up the GIL and takes it again. Slicing tensors for each chunk on every core makes tens of
@@ -11,22 +11,59 @@ bytes a parameter instead of 26. The second computes the same moments again and 
 the gradient after the unit's upload has gone ahead, so the unit's next drain has to wait for it.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from horizon.optim.adamw import Part
-from horizon.optim.gradients import GradientReader
 from horizon.optim.rules import Operands, Rule
 from horizon.store import Entry, Layout, Store
 from horizon.store.layout import SPAN_ELEMENTS
 from horizon.store.master import as_array
+from horizon.store.scratch import BufferPool
 
 CHUNK_ELEMENTS = SPAN_ELEMENTS
 """Small enough for every worker to share in one block, and large enough that the time in Python is negligible."""
+
+
+class GradientReader:
+    """A reader of gradients that backward has drained to the store."""
+
+    fixed_address = True
+    """Whether a chunk's gradient is at the same place in every step, so that a view of it may be kept."""
+
+    @contextmanager
+    def read(self, store: Store, entry: Entry, span: slice, held: Tensor | None) -> Iterator[Tensor]:
+        """A chunk's gradient on the host, valid inside the block. `held` is its unit's, if that is on the device."""
+        yield store.gradient(entry.spec.name).view(-1)[span]
+
+
+class DeviceGradientReader(GradientReader):
+    """A reader of gradients that stay on the device: a worker copies each chunk to a pinned buffer when needed."""
+
+    fixed_address = False
+
+    def __init__(self, device: torch.device, chunk_bytes: int, workers: int) -> None:
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._buffers = BufferPool(chunk_bytes, pinned=self._stream is not None, reserved=workers)
+
+    @contextmanager
+    def read(self, store: Store, entry: Entry, span: slice, held: Tensor | None) -> Iterator[Tensor]:
+        """The device must have finished computing `held`."""
+        assert held is not None
+        on_device = entry.view(held).view(-1)[span]
+        with self._buffers.borrow(on_device.nbytes) as buffer:
+            if self._stream:
+                torch.cuda.set_stream(self._stream)
+            host = buffer.view(on_device.dtype).copy_(on_device, non_blocking=True)
+            if self._stream:
+                # A blocking event sleeps instead of spinning, which leaves the core to another worker.
+                self._stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
+            yield host
 
 
 class Chunk:
@@ -73,23 +110,7 @@ class Job(NamedTuple):
     part: Part = "all"
 
 
-Passes = Callable[[Job], tuple[Job, Job | None]]
-"""Divides a job into what the next forward waits for, and what can run behind the next backward."""
-
-
-def one_pass(job: Job) -> tuple[Job, Job | None]:
-    return job, None
-
-
-def weights_first(job: Job) -> tuple[Job, Job | None]:
-    """See Note [Two passes]."""
-    chunk, coefficients, held, _ = job
-    if chunk.allows_two_passes:
-        return Job(chunk, coefficients, held, "weights"), Job(chunk, coefficients, held, "moments")
-    return job, None
-
-
-def in_order(jobs: list[Job], passes: Passes, ahead: list[int]) -> list[Job]:
+def in_order(jobs: list[Job], ahead: list[int], *, two_passes: bool) -> list[Job]:
     """First what forward needs, then what backward does.
 
     `ahead` has the indices of the units that the device updates for forward, in the order that they are needed again.
@@ -97,13 +118,14 @@ def in_order(jobs: list[Job], passes: Passes, ahead: list[int]) -> list[Job]:
     forward, moments = [], []
     later: dict[int, list[Job]] = {index: [] for index in ahead}
     for job in jobs:
-        if job.chunk.entry.unit_index in later:
-            later[job.chunk.entry.unit_index].append(job)
-            continue
-        first, second = passes(job)
-        forward.append(first)
-        if second:
-            moments.append(second)
+        chunk, coefficients, held, _ = job
+        if chunk.entry.unit_index in later:
+            later[chunk.entry.unit_index].append(job)
+        elif two_passes and chunk.allows_two_passes:  # See Note [Two passes].
+            forward.append(Job(chunk, coefficients, held, "weights"))
+            moments.append(Job(chunk, coefficients, held, "moments"))
+        else:
+            forward.append(job)
     # The first is the embedding, which a tied head reads before backward begins.
     embedding, *blocks = later.values() or [[]]
     # All through backward, drains wait for second passes and uploads for the units that were updated ahead.

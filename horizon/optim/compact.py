@@ -27,15 +27,7 @@ from numpy import int8, int16, int32, uint32, uint64
 
 from horizon.optim.adamw import adam_step, unpack
 from horizon.store.layout import ALIGNMENT
-from horizon.store.master import (
-    as_array,
-    bits_from_float,
-    float_from_bits,
-    inline,
-    join_halves,
-    split_halves,
-    widen,
-)
+from horizon.store.master import bits_from_float, float_from_bits, inline, join_halves, split_halves, widen
 
 kernel = numba.njit(nogil=True, cache=True, error_model="numpy", fastmath={"contract"})
 
@@ -199,10 +191,9 @@ def _update_8bit(
 
 def update(weights: Any, gradients: Any, state: dict[str, Any], coefficients: np.ndarray, noise: Any) -> None:
     """As `adamw.update`. The operands start on a block, whose first element has `noise`."""
-    arrays = {kind: as_array(values) for kind, values in state.items()}
-    tensors, moments = (as_array(weights), as_array(gradients)), (arrays["exp_avg"], arrays["exp_avg_sq"])
+    moments = state["exp_avg"], state["exp_avg_sq"]
     if "exp_avg_base" in state:
-        bases = arrays["exp_avg_base"], arrays["exp_avg_sq_base"]
-        _update_8bit(*tensors, arrays.get("remainder"), *moments, *bases, coefficients, noise)
+        bases = state["exp_avg_base"], state["exp_avg_sq_base"]
+        _update_8bit(weights, gradients, state.get("remainder"), *moments, *bases, coefficients, noise)
     else:
-        _update_rounded(*tensors, *moments, coefficients, noise)
+        _update_rounded(weights, gradients, *moments, coefficients, noise)

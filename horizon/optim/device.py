@@ -15,6 +15,7 @@ from torch import Tensor
 
 from horizon.optim import adamw
 from horizon.store import Entry, Unit, UnitCopy
+from horizon.store.master import as_array
 
 
 def new_weights(unit: Unit, copy: UnitCopy, coefficients: Mapping[Entry, np.ndarray]) -> Tensor:
@@ -53,4 +54,5 @@ def _update_weights(weights: Tensor, gradients: Tensor, state: dict[str, Tensor]
 
         gpu_adamw.update_weights(weights, gradients, state, coefficients)
     else:
-        adamw.update(weights, gradients, state, coefficients, "weights")
+        arrays = {kind: as_array(values) for kind, values in state.items()}
+        adamw.update(as_array(weights), as_array(gradients), arrays, coefficients, "weights")

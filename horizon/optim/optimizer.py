@@ -4,37 +4,28 @@ import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import contextmanager
-from typing import Protocol
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from horizon.errors import HorizonError
 from horizon.optim import chunks, device
-from horizon.optim.chunks import Chunk, Job
-from horizon.optim.gradients import GradientReader
+from horizon.optim.chunks import Chunk, GradientReader, Job
 from horizon.optim.queue import UpdateQueue
 from horizon.optim.rules import Hyperparameters, rule_for
-from horizon.store import Entry, Store, Unit, UnitCopy
+from horizon.store import Entry, PendingUpdate, StepGradient, Store, Unit, UnitCopy
 
 
-class StepGradient(Protocol):
-    """What the optimizer reads of a step's result."""
-
-    gradient_norm: float
-    touched: set[str]
-    held: dict[Unit, Tensor]
-    copies: dict[Unit, UnitCopy]
-
-
-class Optimizer:
-    """Clips a step's gradient and applies it to one store, on `cores` threads, while the next step runs.
+class Optimizer(PendingUpdate):
+    """The CPU optimizer, which clips a step's gradient and applies it on `cores` threads while the next step runs.
 
         with optimizer.around_backward(hyperparameters):
             result = ...  # forward and backward
         optimizer.step(result, hyperparameters)
 
-    The engine sees it as a `PendingUpdate`. Anything else that reads or writes the store must call `wait` first.
+    The engine waits for one unit at a time. Anything else that reads or writes the store must call `wait` first.
     """
 
     def __init__(
@@ -50,7 +41,7 @@ class Optimizer:
         If other ranks update the rest, `share` has the tensor and first element of each chunk that this one does.
         """
         self._store, self._queue = store, UpdateQueue(store.layout.units, cores)
-        self._passes: chunks.Passes = chunks.one_pass
+        self._two_passes = False
         self._new_weights: dict[Unit, Tensor] = {}
         self._rules = {entry: rule_for(store, entry, seed) for entry in store.layout.trainable}
         self._chunks: dict[Entry, list[Chunk]] = {entry: [] for entry in self._rules}
@@ -59,12 +50,11 @@ class Optimizer:
 
     def set_passes(self, *, two_passes: bool) -> None:
         """Take the plan's choice, from the next step on. Both give the same bits. See Note [Two passes]."""
-        self._passes = chunks.weights_first if two_passes else chunks.one_pass
+        self._two_passes = two_passes
 
-    @contextmanager
-    def around_backward(self, hyperparameters: Hyperparameters) -> Iterator[None]:
+    def around_backward(self, hyperparameters: Hyperparameters) -> AbstractContextManager[None]:
         """Wraps a training step's forward and backward. Only `OptimizerInBackward` has work to do there."""
-        yield
+        return nullcontext()
 
     def step(self, result: StepGradient, hyperparameters: Hyperparameters) -> bool:
         """Start the update and return at once. If the gradient is not finite, change nothing and return False."""
@@ -93,19 +83,16 @@ class Optimizer:
             for entry, values in coefficients.items()
             for chunk in self._chunks[entry]
         ]
-        self._queue.start(chunks.in_order(jobs, self._passes, [unit.index for unit in copies]))
+        self._queue.start(chunks.in_order(jobs, [unit.index for unit in copies], two_passes=self._two_passes))
         self._new_weights = {unit: device.new_weights(unit, copy, coefficients) for unit, copy in copies.items()}
 
     def update_of(self, unit: Unit) -> Future[None] | None:
-        """Resolves once the unit's weights in the store are current, or raises what stopped the update."""
         return self._queue.done.get((unit.index, False))
 
     def last_pass_of(self, unit: Unit) -> Future[None] | None:
-        """Resolves once its state is current too, and its gradient has been read for the last time."""
         return self._queue.done.get((unit.index, True)) or self.update_of(unit)
 
     def take_weights(self, unit: Unit) -> Tensor | None:
-        """The unit's new weights, if the device has them already."""
         return self._new_weights.pop(unit, None)
 
     def take_spans(self) -> list[tuple[str, str, float, float]]:
@@ -133,3 +120,46 @@ class Optimizer:
                 decays = entry.spec.decays and settings.weight_decay > 0
                 coefficients[entry] = shared(rule.coefficients, steps[name], decays)
         return coefficients
+
+
+class OptimizerInBackward(Optimizer):
+    """An optimizer that updates each unit as soon as its gradient is final.
+
+    It needs no room for a whole gradient on either the host or the device. It cannot clip, having no global norm.
+    """
+
+    _hyperparameters: Hyperparameters | None = None
+    _begun = False
+
+    @contextmanager
+    def around_backward(self, hyperparameters: Hyperparameters) -> Iterator[None]:
+        """A step that fails after its first update can be neither repeated nor saved."""
+        self._hyperparameters, self._begun = hyperparameters, False
+        try:
+            yield
+        except BaseException as error:
+            if self._begun:
+                self._queue.invalidate(
+                    HorizonError("A step failed with half its update applied: resume from a checkpoint")
+                )
+                if isinstance(error, torch.OutOfMemoryError):
+                    raise HorizonError(
+                        "The GPU ran out of memory in a step that max_grad_norm: 0 had begun to apply: "
+                        "resume from a checkpoint with a lower offload.gpu_memory"
+                    ) from error
+            raise
+
+    def step_unit(self, unit: Unit, gradient: Tensor, touched: set[str], norm: float) -> None:
+        """Queue one unit's update, once that of the unit before it is done."""
+        assert self._hyperparameters is not None and not self._hyperparameters.max_gradient_norm
+        if not math.isfinite(norm):
+            raise HorizonError(
+                f"The gradient of {unit.name} is not finite, and with max_grad_norm: 0 a step cannot be skipped: "
+                "check the data, or resume from a checkpoint with clipping or a lower learning_rate"
+            )
+        self._begun = True
+        self.submit(touched, norm, self._hyperparameters, {unit: gradient})
+
+    def step(self, result: StepGradient, hyperparameters: Hyperparameters) -> bool:
+        """Backward has queued every unit already."""
+        return math.isfinite(result.gradient_norm)

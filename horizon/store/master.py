@@ -11,26 +11,19 @@ from typing import Any
 import numba
 import numpy as np
 import torch
-from numba.extending import intrinsic
 
 kernel = numba.njit(nogil=True, cache=True, error_model="numpy")
 inline = numba.njit(inline="always", error_model="numpy")
 
 
-@intrinsic
-def float_from_bits(typing_context: Any, bits: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.bitcast(arguments[0], context.get_value_type(numba.float32))
-
-    return numba.float32(numba.int32), generate
+@inline
+def float_from_bits(bits: Any) -> Any:
+    return np.int32(bits).view(np.float32)
 
 
-@intrinsic
-def bits_from_float(typing_context: Any, value: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.bitcast(arguments[0], context.get_value_type(numba.int32))
-
-    return numba.int32(numba.float32), generate
+@inline
+def bits_from_float(value: Any) -> Any:
+    return np.float32(value).view(np.int32)
 
 
 @inline
@@ -65,10 +58,8 @@ def _join(high: np.ndarray, remainder: np.ndarray, values: np.ndarray) -> None:
         values[i] = join_halves(high[i], remainder[i])
 
 
-def as_array(tensor: torch.Tensor | np.ndarray) -> np.ndarray:
+def as_array(tensor: torch.Tensor) -> np.ndarray:
     """A flat array over the tensor's memory. NumPy has no bf16, so those are given as their bit patterns."""
-    if isinstance(tensor, np.ndarray):
-        return tensor
     return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).view(-1).numpy()
 
 

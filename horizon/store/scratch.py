@@ -14,7 +14,7 @@ import queue
 import shutil
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -73,11 +73,7 @@ class ScratchFile:
     def read(self, offset_bytes: int, pages: Tensor) -> None:
         """Fill whole pages."""
         with self._translating_errors():
-            remaining, position = pages.numpy().data, offset_bytes
-            while remaining:
-                if not (count := os.preadv(self._file.fileno(), [remaining], position)):
-                    raise OSError(errno.EIO, "a scratch file was cut short")
-                remaining, position = remaining[count:], position + count
+            self._move_all(os.preadv, offset_bytes, pages)
             self._drop_from_cache(offset_bytes, len(pages))
 
     def write(self, offset_bytes: int, pages: Tensor, changed: slice = slice(None)) -> None:
@@ -99,13 +95,18 @@ class ScratchFile:
 
     def _write_pages(self, offset_bytes: int, pages: Tensor) -> None:
         with self._translating_errors():
-            remaining, position = pages.numpy().data, offset_bytes
-            while remaining:
-                count = os.pwrite(self._file.fileno(), remaining, position)
-                remaining, position = remaining[count:], position + count
+            self._move_all(os.pwritev, offset_bytes, pages)
             if len(pages) and not self._direct:
                 os.fdatasync(self._file.fileno())
                 self._drop_from_cache(offset_bytes, len(pages))
+
+    def _move_all(self, move: Callable[[int, list[memoryview], int], int], offset_bytes: int, pages: Tensor) -> None:
+        """One system call may move fewer bytes than it was asked to."""
+        remaining = pages.numpy().data
+        while remaining:
+            if not (count := move(self._file.fileno(), [remaining], offset_bytes)):
+                raise OSError(errno.EIO, "a scratch file was cut short")
+            remaining, offset_bytes = remaining[count:], offset_bytes + count
 
     def _drop_from_cache(self, offset_bytes: int, size_bytes: int) -> None:
         if not self._direct:
@@ -126,13 +127,11 @@ class ScratchFile:
 class BufferPool:
     """A pool of page-aligned buffers. It grows to as many as are borrowed at one time."""
 
-    def __init__(self, size_bytes: int, *, pinned: bool = False) -> None:
+    def __init__(self, size_bytes: int, *, pinned: bool = False, reserved: int = 0) -> None:
+        """`reserved` buffers are allocated now. Pinning stalls the GPU, so it is better done before the first step."""
         self._size_bytes, self._pinned = size_bytes, pinned
         self._free: queue.SimpleQueue[Arena] = queue.SimpleQueue()
-
-    def reserve(self, count: int) -> None:
-        """Allocate buffers now. Pinning stalls the GPU, so it is better done before the first step."""
-        for _ in range(count):
+        for _ in range(reserved):
             self._free.put(Arena(self._size_bytes, pinned=self._pinned))
 
     @contextmanager

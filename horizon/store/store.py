@@ -2,23 +2,12 @@
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import torch
 
 from horizon.store import master
 from horizon.store.arena import Arena
 from horizon.store.layout import SPAN_ELEMENTS, Layout, StateKind, Unit
-
-
-@dataclass
-class UnitCopy:
-    """A copy on the GPU of all that a unit's update reads."""
-
-    weights: torch.Tensor
-    gradients: torch.Tensor
-    state: list[tuple[slice, dict[str, torch.Tensor]]]
-    """Spans of `Store.unit_state`."""
 
 
 class Store:

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 
 import torch
 
-from horizon.store import Store, Unit, UnitCopy
+from horizon.store import PendingUpdate, Store, Unit, UnitCopy
 from horizon.stream.gradients import Gradients
-from horizon.stream.pending import PendingUpdate
 from horizon.stream.slots import Slots
 from horizon.stream.transfers import Transfer, Transfers
 
 PIECE_ELEMENTS = 32 << 20
-"""Small enough to delay the next unit's weights by only milliseconds, and to fit where an activation was freed."""
+"""The size of one upload: it delays the next unit's weights by only milliseconds, and fits a freed activation."""
 
 
 class StatePrefetch:
@@ -21,7 +20,7 @@ class StatePrefetch:
     def __init__(self, units: Sequence[Unit], store: Store, transfers: Transfers, update: PendingUpdate) -> None:
         self._store, self._transfers, self._update = store, transfers, update
         self.units = [*units[:1], *reversed(units[1:])]
-        """In the order that the next step needs them again: the embedding, for a tied head, then backward's."""
+        """In the order that the next step reuses them: first the embedding, for a tied head, then as in backward."""
         self._waiting = deque(
             (unit, slice(start, start + PIECE_ELEMENTS))
             for unit in self.units
@@ -42,7 +41,7 @@ class StatePrefetch:
             self._uploads[unit].append((span, uploads))
 
     def collect(self, slots: Slots, gradients: Gradients) -> dict[Unit, UnitCopy]:
-        """Safe to use once the compute stream has finished. A unit that got no gradient is left out."""
+        """Each unit's copy, safe to use once the compute stream has finished. Units with no gradient are left out."""
         self.advance(1)
         copies = {}
         for unit, pieces in self._uploads.items():

@@ -4,7 +4,6 @@ They move in the same jobs of the drain and upload streams as inputs that wait i
 behind the next block's forward and read ahead of their own backward.
 """
 
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
@@ -23,8 +22,8 @@ class DiskStash:
 
     def __init__(self, device: torch.device, folder: str) -> None:
         self._file = ScratchFile(folder)
-        self._buffers = BufferPool(_PIECE_BYTES, pinned=device.type == "cuda")
-        self._buffers.reserve(_THREADS * (device.type == "cuda"))
+        on_gpu = device.type == "cuda"
+        self._buffers = BufferPool(_PIECE_BYTES, pinned=on_gpu, reserved=_THREADS * on_gpu)
         self._threads = ThreadPoolExecutor(_THREADS, "horizon-stash")
         self._used_bytes = 0
 
@@ -40,21 +39,13 @@ class DiskStash:
         self._file.close()
 
     def write(self, offset_bytes: int, source: Tensor) -> None:
-        def write_piece(offset: int, piece: Tensor, pages: Tensor) -> None:
-            pages[: len(piece)].copy_(piece)
-            self._file.write(offset, pages)
-
-        self._in_pieces(write_piece, offset_bytes, source)
+        self._in_pieces(offset_bytes, source, write=True)
 
     def read(self, offset_bytes: int, destination: Tensor) -> None:
-        def read_piece(offset: int, piece: Tensor, pages: Tensor) -> None:
-            self._file.read(offset, pages)
-            piece.copy_(pages[: len(piece)])
+        self._in_pieces(offset_bytes, destination, write=False)
 
-        self._in_pieces(read_piece, offset_bytes, destination)
-
-    def _in_pieces(self, move: Callable[[int, Tensor, Tensor], None], offset_bytes: int, tensor: Tensor) -> None:
-        """The copies block, and run on the caller's CUDA stream, which has waited for whatever they must follow."""
+    def _in_pieces(self, offset_bytes: int, tensor: Tensor, *, write: bool) -> None:
+        """The copies block. They use the caller's CUDA stream, which has waited for whatever they must follow."""
         stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
 
         def move_piece(start: int) -> None:
@@ -62,7 +53,12 @@ class DiskStash:
                 torch.cuda.set_stream(stream)
             piece = tensor[start : start + _PIECE_BYTES]
             with self._buffers.borrow(whole_pages(len(piece))) as pages:
-                move(offset_bytes + start, piece, pages)
+                if write:
+                    pages[: len(piece)].copy_(piece)
+                    self._file.write(offset_bytes + start, pages)
+                else:
+                    self._file.read(offset_bytes + start, pages)
+                    piece.copy_(pages[: len(piece)])
 
         jobs = [self._threads.submit(move_piece, start) for start in range(0, len(tensor), _PIECE_BYTES)]
         wait(jobs)  # even after a failure, since the caller may then free the tensor

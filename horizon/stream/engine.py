@@ -18,11 +18,10 @@ from horizon.model.kernels import Policy
 from horizon.model.losses import HeadLoss
 from horizon.model.template import Template
 from horizon.model.units import Site
-from horizon.store import Store, Unit, UnitCopy
+from horizon.store import PendingUpdate, StepGradient, Store, Unit
 from horizon.stream.ahead import StatePrefetch
 from horizon.stream.disk_stash import DiskStash
 from horizon.stream.graphs import Graph
-from horizon.stream.pending import NoUpdate, PendingUpdate
 from horizon.stream.schedule import MAX_WAVE_BATCHES, Schedule, Wave
 from horizon.stream.slots import Slots
 from horizon.stream.stash import Stash, StashedInput
@@ -34,28 +33,21 @@ from horizon.stream.transport import Transport
 
 
 @dataclass
-class StepResult:
-    """What one rank's pass over a step's batches gives."""
+class StepResult(StepGradient):
+    """The result of one rank's pass over a step's micro-batches: its gradient, loss, metrics and timings."""
 
     batches: list[Batch]
     loss: float
-    """The head's loss and any router loss, summed over the batches."""
+    """The head's loss and any router loss, summed over the micro-batches."""
     metrics: dict[str, float]
-    gradient_norm: float
-    touched: set[str]
-    """The tensors that got a gradient, which is now in the store."""
     log_probabilities: list[Tensor]
-    """For each batch, on the device: see `HeadOutput`."""
+    """For each micro-batch, on the device: see `HeadOutput`."""
     spans: list[Span]
-    held: dict[Unit, Tensor]
-    """The gradients that are on the device instead."""
-    copies: dict[Unit, UnitCopy]
-    """For the schedule's `ahead_units`."""
 
 
 @dataclass
 class _Visit:
-    """The calls that were served while a unit was bound, which backward retraces."""
+    """One stop of a wave at a site: the calls made there in forward, which backward goes through again."""
 
     site: Site
     unit: Unit
@@ -67,7 +59,7 @@ class _Visit:
 
 
 class Engine:
-    """Carries out schedules on one template and its store. It owns the streams and the micro-batches' threads."""
+    """The executor of schedules on one template and its store. It owns the streams and the micro-batches' threads."""
 
     def __init__(
         self, template: Template, store: Store, offload: Offload, new_transport: Callable[[Streams], Transport]
@@ -75,7 +67,7 @@ class Engine:
         self.template, self.store, device = template, store, template.device
         self.streams = Streams(device, synchronous=offload.synchronous)
         self.transport = new_transport(self.streams)
-        self.update: PendingUpdate = NoUpdate()
+        self.update = PendingUpdate()
         disk_path = offload.disk_path if offload.activations == "disk" else None
         self.stash = DiskStash(device, disk_path) if disk_path else Stash(device)
         self.threads = ThreadPoolExecutor(MAX_WAVE_BATCHES, "horizon-batch")
@@ -87,9 +79,9 @@ class Engine:
         seed: Sequence[int] = (),
         meanwhile: Callable[[], object] | None = None,
     ) -> StepResult:
-        """Forward, and backward too if gradients are on."""
+        """Run the schedule forward, and backward too if gradients are on."""
         with self.transport.attempt():
-            return _Execution(self, schedule, loss, seed).all_waves(meanwhile)
+            return _Execution(self, schedule, loss, seed).forward_backward_waves(meanwhile)
 
     def close(self) -> None:
         self.threads.shutdown()
@@ -111,23 +103,25 @@ class _Execution:
         self.train, self.transfers = torch.is_grad_enabled(), Transfers(self.streams)
         store, update = engine.store, engine.update
         self.slots = Slots(self.template, store, self.transfers, update, schedule.cached_units, self.transport)
-        self.gradients = self.transport.gradients(self.template, store, self.streams, self.transfers, update)
+        self.gradients = self.transport.new_gradients(self.template, store, self.transfers, update)
         ahead = [self.template.units[name] for name in schedule.ahead_units]
         self.ahead = StatePrefetch(ahead, store, self.transfers, update)
         self.losses: list[Tensor] = []
         self.log_probabilities: dict[Task, Tensor] = {}
         self.tasks: list[Task] = []
 
-    def all_waves(self, meanwhile: Callable[[], object] | None) -> StepResult:
+    def forward_backward_waves(self, meanwhile: Callable[[], object] | None) -> StepResult:
+        retraced: set[Unit] = set()
         with self._resident_unit():
             for wave in self.schedule.waves:
                 visits = self._forward(wave)
                 if self.train:
+                    retraced = {visit.unit for visit in visits}
                     self._backward(visits, last_wave=wave is self.schedule.waves[-1])
             # The resident unit, and any that the last wave did not reach, such as a vision tower.
             for unit in self.template.units.values():
-                if self.train and unit not in self.gradients.final:
-                    self._drain(unit, final=True)
+                if self.train and unit not in retraced:
+                    self.gradients.drain(unit, final=True)
                     self.transfers.retire_drains()
             copies = self.ahead.collect(self.slots, self.gradients)
             self.slots.release_all()
@@ -137,13 +131,13 @@ class _Execution:
             self.streams.compute.finish()
         loss = float(torch.stack(self.losses).double().sum()) if self.losses else 0.0
         scores = [self.log_probabilities[task] for task in self.tasks]
-        gradients, spans = self.gradients, self.streams.timeline.collect()
-        summary = self.schedule.batches, loss, self.loss.take_metrics(), gradients.norm(), gradients.touched
-        return StepResult(*summary, scores, spans, gradients.held, copies)
+        gradients, metrics, spans = self.gradients, self.loss.take_metrics(), self.streams.timeline.collect()
+        gradient = gradients.norm(), gradients.touched, gradients.held, copies
+        return StepResult(*gradient, self.schedule.batches, loss, metrics, scores, spans)
 
     @contextmanager
     def _resident_unit(self) -> Iterator[None]:
-        """Bind what the code between blocks uses, collect its gradients, and leave nothing behind after a failure."""
+        """Bind the weights that are used between blocks, and collect their gradients. Clean up after a failure."""
         outer, self.template.gradient_sink = self.template.gradient_sink, self.gradients.add
         try:
             self.slots.stage([self.template.resident])
@@ -170,7 +164,8 @@ class _Execution:
         tasks, sites, visits = self.tasks[first:], self.template.sites, []
         for task in tasks:
             task.resume()
-        # Micro-batches can part ways, when only some have images. Serving the earliest site first lets them meet again.
+        # Micro-batches wait at different sites when only some have images. Serving the earliest site first lets those
+        # that are behind catch up, so that each unit is still uploaded once.
         while True:
             waiting = [(sites.index(site), task) for task in tasks if (site := task.next_site)]
             if (index := self.transport.earliest([position for position, _ in waiting], len(sites))) is None:
@@ -178,10 +173,10 @@ class _Execution:
             visit = _Visit(sites[index], self.template.units[sites[index].unit_name])
             self._stage([*sites[index:], *(reversed(sites[1:-1]) if self.train else ())])
             self.slots.bind(visit.unit)
-            policy = wave.policy_of(visit.site)
+            policy, at_head = wave.policy_of(visit.site), visit.site.kind == "head"
             with self.streams.timeline.work("compute", f"forward {visit.site.name}"):
                 for task in (task for position, task in waiting if position == index):
-                    task.resume(self._score(task) if visit.site.kind == "head" else self._call(task, visit, policy))
+                    task.resume(self._apply_loss(task) if at_head else self._forward_call(task, visit, policy))
             self.transfers.retire_drains()
             visits.append(visit)
         retraced = self.transport.on_any_rank([bool(visit.calls) or visit.site.kind == "head" for visit in visits])
@@ -191,24 +186,24 @@ class _Execution:
         """Double buffering: the unit that runs now, and the next one."""
         self.slots.stage([self.template.units[site.unit_name] for site in sites[:2]])
 
-    def _call(self, task: Task, visit: _Visit, policy: Policy) -> tuple[Graph, list[Tensor]]:
+    def _forward_call(self, task: Task, visit: _Visit, policy: Policy) -> tuple[Graph, list[Tensor]]:
         assert isinstance(task.request, ForwardRequest)
         site, call = visit.site, task.request.call
         graph = Graph(call.inputs, self.template.trainable[site])
         if policy == "host" and self.train:
             hidden = next(tensor for tensor in graph.inputs if tensor.is_floating_point())
             graph.stashed = StashedInput(f"{site.name} input", hidden, self.transfers)
-        run = functools.partial(self.template.call_site, site, policy, call)
+        call_site = functools.partial(self.template.call_site, site, policy, call)
         stays = self.slots.stays(visit.unit)
         with task.random_state():
-            outputs = graph.forward(run, None if stays else functools.partial(self.slots.buffer, visit.unit))
+            outputs = graph.forward(call_site, None if stays else functools.partial(self.slots.buffer, visit.unit))
         if any(graph.differentiable):
             visit.calls.append((task, graph))
             if graph.stashed:
                 graph.stashed.leave(self.engine.stash)
         return graph, outputs
 
-    def _score(self, task: Task) -> Tensor | None:
+    def _apply_loss(self, task: Task) -> Tensor | None:
         """Apply the loss while the head is bound, and give the gradient of the head's input."""
         assert isinstance(task.request, HeadRequest)
         given = task.request.input
@@ -221,7 +216,7 @@ class _Execution:
         drains, count = last_wave or not self.schedule.hold_gradients, len(visits)
         while visits:
             visit = visits.pop()
-            # An embedding's backward needs only the token ids.
+            # Only blocks are uploaded again: an embedding's backward needs the token ids, and not its weights.
             self._stage([v.site for v in [visit, *reversed(visits)] if v.site.kind == "block"])
             for stashed in [*visit.stashed, *(visits[-1].stashed if visits else ())]:
                 stashed.prefetch()
@@ -232,7 +227,8 @@ class _Execution:
             if last_wave:
                 if whole and visit.unit in self.ahead.units:
                     self.slots.keep(visit.unit)
-                # A visit early, because the last is the embedding's, which is too short to hide anything.
+                # The state's uploads are spread over backward, and have all begun one visit before its end. The last
+                # visit is the embedding's, which is too short to overlap a copy.
                 self.ahead.advance(1 - (len(visits) - 1) / max(count - 1, 1))
             if visit.site.kind == "block":
                 self.slots.bind(visit.unit)
@@ -242,13 +238,10 @@ class _Execution:
                 for task, graph in visit.calls:
                     self._retrace(task, graph)
             if whole:
-                self._drain(visit.unit, final=last_wave, keep=last_wave and visit.unit in self.ahead.units)
+                self.gradients.drain(visit.unit, final=last_wave, keep=last_wave and visit.unit in self.ahead.units)
             self.transfers.retire_drains()
         if any(task.request for task in self.tasks):
             raise RuntimeError("backward did not retrace the blocks in the reverse order of forward")
-
-    def _drain(self, unit: Unit, *, final: bool, keep: bool = False) -> None:
-        self.gradients.drain(unit, self.engine.update.last_pass_of(unit), final=final, keep=keep)
 
     def _retrace(self, task: Task, graph: Graph) -> None:
         # Autograd passes over a block whose output the loss does not use.

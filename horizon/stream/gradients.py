@@ -17,11 +17,10 @@ import torch
 from torch import Tensor
 
 from horizon.model.template import Template
-from horizon.store import Store, Unit
+from horizon.store import PendingUpdate, Store, Unit
+from horizon.store.layout import views
 from horizon.store.machine import can_compile
-from horizon.store.views import views
 from horizon.stream.schedule import MAX_WAITING_BATCHES
-from horizon.stream.streams import Mark, Streams
 from horizon.stream.transfers import Transfer, Transfers
 
 LEAST_WAITING_ELEMENTS = 1 << 20
@@ -41,18 +40,17 @@ def fused_sum(device: torch.device) -> Callable[[Tensor, Tensor | None, list[Ten
 class Gradients:
     """One step's gradient sums on the device, from the first term until they are rounded and sent to the store."""
 
-    def __init__(self, template: Template, store: Store, streams: Streams, transfers: Transfers) -> None:
-        self._names, self._store, self._streams, self._transfers = template.names, store, streams, transfers
+    def __init__(self, template: Template, store: Store, transfers: Transfers, update: PendingUpdate) -> None:
+        self._names, self._store, self._transfers, self._update = template.names, store, transfers, update
         self._sums: dict[str, Tensor] = {}
-        self._add_up = fused_sum(streams.device)
+        self._add_up = fused_sum(template.device)
         self._may_wait: set[str] = set()
         self._waiting: dict[str, list[Tensor]] = defaultdict(list)
         self._partials: dict[Unit, Transfer] = {}
         self._drained: set[Unit] = set()
         self._norms: list[Tensor] = []
-        self.final: set[Unit] = set()
         self.held: dict[Unit, Tensor] = {}
-        """Rounded gradients that stay on the device, in a subclass that drains none."""
+        """Rounded gradients that stay on the device. Only `HeldGradients` has any."""
         self.kept: dict[Unit, Tensor] = {}
         """Copies of final gradients that were drained."""
         self.touched: set[str] = set()
@@ -75,7 +73,7 @@ class Gradients:
         return self._sums[name]
 
     def let_wait(self, unit: Unit, calls: int) -> None:
-        """For a block that drains after these calls. See Note [Adding at once]."""
+        """Put off adding the gradients of a block that drains after `calls` calls. See Note [Adding at once]."""
         names = {entry.spec.name for entry in unit.trainable}
         if calls == 1 and unit not in self._drained and names.isdisjoint(self._sums):
             self._may_wait = names  # Each has one term, which needs no sum at all.
@@ -83,14 +81,12 @@ class Gradients:
             self._may_wait = {e.spec.name for e in unit.trainable if e.spec.numel >= LEAST_WAITING_ELEMENTS}
 
     def prefetch(self, unit: Unit) -> None:
-        """Start bringing back what an earlier wave drained."""
+        """Start uploading the partial gradient that an earlier wave drained."""
         if unit in self._drained and unit not in self._partials:
             self._partials[unit] = self._transfers.upload(f"{unit.name} gradient", self._store.unit_gradients(unit))
 
-    def drain(self, unit: Unit, reader: Mark | None, *, final: bool, keep: bool = False) -> None:
-        """Round the unit's sums once and send them to the store, after `reader`. See Note [Final gradients]."""
-        if final:
-            self.final.add(unit)
+    def drain(self, unit: Unit, *, final: bool, keep: bool = False) -> None:
+        """Round the unit's sums once and send them on. `keep` leaves a copy in `kept`. See Note [Final gradients]."""
         self._may_wait = set()
         summed = [e for e in unit.trainable if e.spec.name in self._sums or e.spec.name in self._waiting]
         sums = {e: (self._sums.pop(e.spec.name, None), self._waiting.pop(e.spec.name, [])) for e in summed}
@@ -113,18 +109,18 @@ class Gradients:
                 if (rounded := self._sum(outs[entry], total, waiting, accumulate=entry in earlier)) is not None:
                     copies[entry.spec.dtype, rounded.dtype].append((outs[entry], rounded))
             while copies:  # One launch for each pair of dtypes.
-                torch._foreach_copy_(*zip(*copies.popitem()[1], strict=True))
+                torch._foreach_copy_(*zip(*copies.popitem()[1], strict=True))  # type: ignore[arg-type]
             if final:
                 norms.extend(torch._foreach_norm(list(outs.values()), dtype=torch.float32))
                 self._norms += norms
             if keep:
                 self.kept[unit].copy_(buffer)
 
-        self._streams.compute.submit(f"round {unit.name}", round_sums)
-        self._send(unit, buffer, norms, reader)
+        self._transfers.streams.compute.submit(f"round {unit.name}", round_sums)
+        self._send(unit, buffer, norms, final=final)
 
     def _sum(self, out: Tensor, total: Tensor | None, waiting: list[Tensor], *, accumulate: bool) -> Tensor | None:
-        """What is to be copied to `out`, or None if the sum is there already."""
+        """Add up one tensor's gradient. Gives the sum to copy to `out`, or None if the fused kernel wrote it there."""
         if total is None and len(waiting) == 1 and not accumulate:
             return waiting[0]
         if waiting and self._add_up:
@@ -137,16 +133,47 @@ class Gradients:
         return total.add_(out) if accumulate else total
 
     def _buffer_for(self, unit: Unit) -> Tensor:
-        """It holds the earlier waves' gradient, if there is one."""
+        """A device buffer for the unit's rounded gradient. It holds the earlier waves' gradient, if there is one."""
         self.prefetch(unit)
         partial = self._partials.pop(unit, None)
         return self._transfers.receive(partial) if partial else self._transfers.allocate(unit.gradient_bytes)
 
-    def _send(self, unit: Unit, buffer: Tensor, norms: list[Tensor], reader: Mark | None) -> None:
-        """The compute stream is still filling `buffer` and, for a final gradient, `norms`."""
-        self._transfers.drain(unit.name, buffer, self._store.unit_gradients(unit), reader)
+    def _send(self, unit: Unit, buffer: Tensor, norms: list[Tensor], *, final: bool) -> None:
+        """Pass the rounded gradient on. The compute stream is still filling `buffer` and, if `final`, `norms`."""
+        self._transfers.drain(unit.name, buffer, self._store.unit_gradients(unit), self._update.last_pass_of(unit))
         self._drained.add(unit)
 
     def norm(self) -> float:
         """The global norm. The compute stream must have settled."""
         return float(torch.linalg.vector_norm(torch.stack(self._norms).double())) if self._norms else 0.0
+
+
+class HeldGradients(Gradients):
+    """Gradients that stay on the device until their update, for a store that has no room for them.
+
+    They are rounded just as on their way to the store, so the results are the same to the bit.
+    """
+
+    def _buffer_for(self, unit: Unit) -> Tensor:
+        return self.held.pop(unit) if unit in self.held else self._transfers.allocate(unit.gradient_bytes)
+
+    def _send(self, unit: Unit, buffer: Tensor, norms: list[Tensor], *, final: bool) -> None:
+        self.held[unit] = buffer
+
+
+class InBackwardGradients(HeldGradients):
+    """Gradients that are held between waves, and go to an `OptimizerInBackward` as soon as they are final."""
+
+    def _send(self, unit: Unit, buffer: Tensor, norms: list[Tensor], *, final: bool) -> None:
+        if not final:
+            return super()._send(unit, buffer, norms, final=final)
+        names, buffers = {entry.spec.name for entry in unit.trainable} & self.touched, [buffer]
+
+        def hand_over() -> None:
+            # Reading the norm also waits for the device to finish the gradient.
+            norm = float(torch.linalg.vector_norm(torch.stack(norms).cpu().double()))
+            self._update.step_unit(unit, buffers.pop(), names, norm)
+
+        # Counted as a drain, so backward waits if the updates fall behind. That bounds the gradients on the device.
+        done = self._transfers.streams.drain.submit(unit.name, hand_over, self._transfers.streams.compute.mark())
+        self._transfers.hold(Transfer(buffer, done))

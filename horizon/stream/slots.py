@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from horizon.model.template import Template
-from horizon.store import Store, Unit
-from horizon.stream.pending import PendingUpdate
+from horizon.store import PendingUpdate, Store, Unit
+from horizon.stream.streams import finished
 from horizon.stream.transfers import Transfer, Transfers
 from horizon.stream.transport import Transport
 
@@ -29,16 +29,16 @@ class Slots:
         self._slots: dict[Unit, Transfer] = {}
         self._bound: set[Unit] = set()
         self._updated_ahead: set[Unit] = set()
-        """Units whose weights the device computed ahead. These serve one visit, so they cannot drift from the store."""
+        """Units whose weights the device computed ahead. They are never cached, so they cannot drift from the store."""
 
     def stage(self, units: Sequence[Unit]) -> None:
-        """Make room, then start uploading those of `units` that are not here, in order."""
+        """Free the other uncached slots, then start uploading those of `units` that are not on the device, in order."""
         for unit in [unit for unit in self._slots if unit not in units]:
             if unit.name not in self._cached or unit in self._updated_ahead:
                 self._release(unit)
         for unit in units:
             if unit not in self._slots and (weights := self._update.take_weights(unit)) is not None:
-                self._slots[unit] = self._transfers.adopt(weights)
+                self._slots[unit] = Transfer(weights, finished())  # Filled by the compute stream: no wait.
                 self._updated_ahead.add(unit)
             self._upload(unit)
 
@@ -47,7 +47,7 @@ class Slots:
         return unit.name in self._cached and unit not in self._updated_ahead
 
     def keep(self, unit: Unit) -> None:
-        """Have the store's weights here until `take`."""
+        """Keep the unit on the device until `take`, with the store's weights and not any that were computed ahead."""
         if unit in self._updated_ahead:
             self._release(unit)
         self._cached |= {unit.name}

@@ -77,14 +77,13 @@ class StashedInput:
         self._transfers.drain(self._label, self.buffer(), self._host)
         self._tensor.data, self._buffer = self._tensor.new_empty(0), None
 
-    def prefetch(self) -> None:
+    def prefetch(self) -> Transfer:
         assert self._host is not None, "the input has not left the device"
         self._upload = self._upload or self._transfers.upload(self._label, self._host)
+        return self._upload
 
     def bring_back(self) -> None:
-        self.prefetch()
-        assert self._upload is not None
-        self._buffer = self._transfers.receive(self._upload)
+        self._buffer = self._transfers.receive(self.prefetch())
         self._tensor.data = view_over(self._buffer, self._layout)
 
     def release(self) -> None:

@@ -1,5 +1,6 @@
 """The three streams of a step. On the CPU back end they are threads, and as asynchronous as CUDA's."""
 
+import functools
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -9,17 +10,11 @@ import torch
 from horizon.stream.timeline import Timeline
 
 Mark = Future[Any]
-"""A point in a stream's work. It resolves once that work is issued: to a CUDA event, or to None if it is also done."""
+"""A point in a stream's work. On a GPU it resolves to a CUDA event once that work is queued, else to None once done."""
 
 
-class NonBlocking:
+class NonBlocking(functools.partial[object]):
     """A job that only queues work on the GPU, such as a copy of pinned memory, and so needs no thread of its own."""
-
-    def __init__(self, work: Callable[[], object]) -> None:
-        self.work = work
-
-    def __call__(self) -> object:
-        return self.work()
 
 
 class Stream:
@@ -40,7 +35,7 @@ class Stream:
     def submit(self, label: str, work: Callable[[], object], *after: Mark) -> Mark:
         """Queue `work` behind the marks in `after`. The mark that is returned follows it."""
         if self._cuda and isinstance(work, NonBlocking) and all(mark.done() for mark in (self._last, *after)):
-            # Waking the thread would cost more than the job, as the two then take turns at the GIL for every call.
+            # Done on the caller's thread. Waking ours would cost more than the job, as both would contend for the GIL.
             try:
                 mark = finished(self._execute(label, work, after))
             finally:
@@ -86,7 +81,7 @@ class ComputeStream:
         self._timeline, self._synchronous = timeline, synchronous
 
     def submit(self, label: str, work: Callable[[], object]) -> Mark:
-        """The mark follows `work` and all that the model has run so far."""
+        """Queue `work`. The mark that is returned follows it, and all that the model has run so far."""
         if self._thread:
             return self._thread.submit(label, work)
         work()
@@ -99,7 +94,7 @@ class ComputeStream:
         return self.submit("mark", lambda: None)
 
     def wait(self, cause: str, *marks: Mark) -> None:
-        """Hold back whatever the model runs or is submitted from now on."""
+        """Make all later work on this stream wait for `marks`. The timeline records any delay under `cause`."""
         for mark in marks:
             if not mark.done() or (mark.result() and not mark.result().query()):
                 with self._timeline.waiting(cause):
@@ -142,7 +137,7 @@ class Streams:
         self.upload = Stream("upload", device, self.timeline, synchronous)
         """Brings the next unit's weights while this one runs."""
         self.drain = Stream("drain", device, self.timeline, synchronous)
-        """Takes the last unit's gradient away. PCIe carries both directions at once, hence two streams."""
+        """Copies the previous unit's gradient to the host. PCIe carries both directions at once, hence two streams."""
         self._all: list[ComputeStream | Stream] = [self.compute, self.upload, self.drain]
 
     def add(self, name: str) -> Stream:

@@ -6,7 +6,7 @@ trusting that stream's order. So a copy starts only after the compute stream has
 was allocated or filled, and a buffer is freed only after the compute stream has waited for the copy.
 
 Note [Update before upload]
-The CPU updates a unit's weights while the next forward is already running. An upload waits for that unit's update.
+The CPU optimizer updates a unit's weights while the next forward is running. An upload waits for that unit's update.
 So does the unit's next drain, which would overwrite the gradient that the update reads.
 """
 
@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from horizon.stream.disk_stash import DiskRange
-from horizon.stream.streams import Mark, NonBlocking, Streams, finished
+from horizon.stream.streams import Mark, NonBlocking, Streams
 
 
 class Wait(Enum):
@@ -52,23 +52,19 @@ class Transfers:
     """One step's uploads and drains. It keeps each device buffer until its copy is over."""
 
     def __init__(self, streams: Streams) -> None:
-        self._streams = streams
+        self.streams = streams
         self._uploads: set[Transfer] = set()
         self._drains: list[Transfer] = []
         self._older_drains: list[Transfer] = []
 
     def allocate(self, size_bytes: int) -> Tensor:
-        return torch.empty(size_bytes, dtype=torch.uint8, device=self._streams.device)
+        return torch.empty(size_bytes, dtype=torch.uint8, device=self.streams.device)
 
     def upload(self, label: str, host: Tensor | DiskRange, update: Mark | None = None) -> Transfer:
         """Start a copy to the device. See Note [Buffer reuse] and Note [Update before upload]."""
         buffer = self.allocate(host.nbytes)
-        after = awaited({Wait.UPLOAD_AFTER_COMPUTE: self._streams.compute.mark(), Wait.UPLOAD_AFTER_UPDATE: update})
-        return self.expect(Transfer(buffer, self._streams.upload.submit(label, _copy(buffer, host), *after), update))
-
-    def adopt(self, buffer: Tensor) -> Transfer:
-        """Treat a buffer that the compute stream has filled as an upload that is over."""
-        return Transfer(buffer, finished())
+        after = awaited({Wait.UPLOAD_AFTER_COMPUTE: self.streams.compute.mark(), Wait.UPLOAD_AFTER_UPDATE: update})
+        return self.expect(Transfer(buffer, self.streams.upload.submit(label, _copy(buffer, host), *after), update))
 
     def expect(self, transfer: Transfer) -> Transfer:
         """Track a buffer that another stream is filling, so that `receive` waits for it."""
@@ -79,7 +75,7 @@ class Transfers:
         """An upload's buffer, safe to compute with."""
         if transfer in self._uploads:
             cause = "update" if transfer.update is not None and not transfer.update.done() else "upload"
-            self._streams.compute.wait(cause, *awaited({Wait.COMPUTE_AFTER_UPLOAD: transfer.done}))
+            self.streams.compute.wait(cause, *awaited({Wait.COMPUTE_AFTER_UPLOAD: transfer.done}))
             self._uploads.remove(transfer)
         return transfer.buffer
 
@@ -90,20 +86,20 @@ class Transfers:
 
     def drain(self, label: str, buffer: Tensor, host: Tensor | DiskRange, reader: Mark | None = None) -> None:
         """Start a copy of a buffer that the compute stream is filling to `host`, once `reader` is done with that."""
-        after = awaited({Wait.DRAIN_AFTER_COMPUTE: self._streams.compute.mark(), Wait.DRAIN_AFTER_UPDATE: reader})
-        self.hold(Transfer(buffer, self._streams.drain.submit(label, _copy(host, buffer), *after)))
+        after = awaited({Wait.DRAIN_AFTER_COMPUTE: self.streams.compute.mark(), Wait.DRAIN_AFTER_UPDATE: reader})
+        self.hold(Transfer(buffer, self.streams.drain.submit(label, _copy(host, buffer), *after)))
 
     def hold(self, transfer: Transfer) -> None:
         """Keep a buffer that another stream is reading, until `retire_drains` has waited for it."""
         self._drains.append(transfer)
 
     def retire_drains(self, wait: Wait = Wait.COMPUTE_AFTER_DRAIN) -> None:
-        """Free the drains begun before the previous call, so each has one unit's work to hide behind.
+        """Free the drains begun before the previous call, so that each overlaps one unit's compute.
 
         This is also what makes it safe to upload drained bytes again, which is never done sooner than two calls later.
         """
         for transfer in self._older_drains:
-            self._streams.compute.wait("drain", *awaited({wait: transfer.done}))
+            self.streams.compute.wait("drain", *awaited({wait: transfer.done}))
             self._free(transfer)
         self._older_drains, self._drains = self._drains, []
 
@@ -118,7 +114,7 @@ class Transfers:
 
 def _copy(destination: Tensor | DiskRange, source: Tensor | DiskRange) -> Callable[[], object]:
     operands: list[Any] = [destination, source]
-    # Popped, so that a finished job which its thread still holds does not keep a device buffer alive.
+    # The job pops its operands, because its thread still holds it when it is done and would keep the buffer alive.
     if isinstance(source, DiskRange):
         return lambda: source.stash.read(source.offset_bytes, operands.pop(0))
     if isinstance(destination, DiskRange):

@@ -16,7 +16,7 @@ from transformers import TrainerCallback
 from horizon import Trainer, UsageError
 from horizon.checkpoint import OutputDir
 from horizon.dp import followers
-from horizon.stream.engine import _Step
+from horizon.stream.engine import _Execution
 from tests.dp.cases import Case, arguments, assert_close, assert_identical, model_and_rows, reference, train
 from tests.helpers import random_rows, tiny_config
 
@@ -30,7 +30,7 @@ def rank():
 
 def plant(patch, guilty, step, fault):
     """Once, in the middle of a backward pass."""
-    retrace, fired = _Step._retrace, []
+    retrace, fired = _Execution._retrace, []
 
     def faulty(self, task, graph):
         if rank() == guilty and self.seed[1] == step and not fired:
@@ -40,7 +40,7 @@ def plant(patch, guilty, step, fault):
             fault()
         retrace(self, task, graph)
 
-    patch.setattr(_Step, "_retrace", faulty)
+    patch.setattr(_Execution, "_retrace", faulty)
     return fired
 
 

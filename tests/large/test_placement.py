@@ -79,7 +79,7 @@ def test_inputs_on_the_disk(monkeypatch, model_folder, tmp_path, device):
         new_trainer(model_folder, tmp_path, offload={"activations": "disk"})
 
 
-@pytest.mark.parametrize("call", ["pwrite", "preadv"])
+@pytest.mark.parametrize("call", ["pwritev", "preadv"])
 def test_a_failing_disk_stops_the_run_and_spoils_no_checkpoint(monkeypatch, model_folder, tmp_path, call):
     real, fired = getattr(os, call), []
 

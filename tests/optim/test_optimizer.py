@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from horizon.optim import Hyperparameters, Optimizer, adamw, chunks
-from horizon.store import Layout, Store, TensorSpec, UnitCopy
-from horizon.stream.engine import StepResult
+from horizon.store import Layout, StepGradient, Store, TensorSpec, UnitCopy
 from tests.helpers import relative_error
 
 SETTINGS = Hyperparameters(
@@ -143,18 +142,19 @@ def test_units_become_ready_in_forward_order_and_a_new_update_waits_for_the_last
     assert order == [37 * 101, 5, 300, 9, 5]
 
 
-def test_the_kernel_is_vectorised():
+@pytest.mark.parametrize(("part", "operation"), [("all", "fdiv"), ("weights", "fdiv"), ("moments", "fmul")])
+def test_the_kernel_is_vectorised(part, operation):
     # Compiled afresh, since the code of a cached function cannot be inspected.
     kernel = numba.njit(error_model="numpy")(adamw._update_split.py_func)
-    kernel(*(np.zeros(8, dtype) for dtype in ("i2", "i2", "f4", "f4", "i2", "f4")))
-    assert re.search(r"fdiv <\d+ x float>", kernel.inspect_llvm(kernel.signatures[0]))
+    kernel(*(np.zeros(8, dtype) for dtype in ("i2", "i2", "f4", "f4", "i2", "f4")), *adamw._WRITES[part])
+    assert re.search(rf"{operation} <\d+ x float>", kernel.inspect_llvm(kernel.signatures[0]))
 
 
 @pytest.mark.parametrize("norm", [1.0, float("inf"), float("nan")])
 def test_a_step_is_applied_only_if_its_gradient_is_finite(norm):
     store, _ = filled_store(torch.float32)
     before = store.weight_arena.bytes.clone()
-    result = StepResult([], 0.0, {}, norm, set(store.steps), [], [], {}, {})
+    result = StepGradient(norm, set(store.steps), {}, {})
     with closing(Optimizer(store, cores=1)) as optimizer:
         applied = optimizer.step(result, SETTINGS)
         optimizer.wait()

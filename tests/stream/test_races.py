@@ -61,7 +61,7 @@ def disturb(monkeypatch, device, lanes):
         return lambda *args: (delay(lane), work(*args))[1]
 
     def poison(self, buffer):
-        self._streams.compute.submit("poison", lambda: buffer.fill_(0xFF))
+        self.streams.compute.submit("poison", lambda: buffer.fill_(0xFF))
         return buffer
 
     execute, compute_submit = Stream._execute, ComputeStream.submit
