@@ -186,9 +186,8 @@ def test_all_ranks_raise_a_refusal_and_can_go_on(survived):
 def with_a_model_of_its_own(folder):
     model, rows = model_and_rows(CASE)
     model.model.norm.weight.data[3] += rank()
-    trainer = Trainer(model, arguments(CASE, folder), train_dataset=rows)
-    with closing(trainer), pytest.raises(UsageError) as refusal:
-        trainer.train()
+    with pytest.raises(UsageError) as refusal:
+        Trainer(model, arguments(CASE, folder), train_dataset=rows)
     return str(refusal.value)
 
 
