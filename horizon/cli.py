@@ -111,7 +111,7 @@ def preview(
 def verify(recipe: Recipe, overrides: Overrides = None) -> None:
     """Check the loss and every gradient against plain transformers."""
     args = _load(recipe, overrides, needs=("model_name_or_path",))
-    from horizon.verify.command import verify_recipe
+    from horizon.verify.gate import verify_recipe
 
     print(printable(verify_recipe(args)))
 

@@ -110,9 +110,8 @@ class HeadPass:
     ) -> None:
         self._head, self._probe, self._accumulator, self.targets = head, given.probe, accumulator, given.targets
         self._shape, self._rows = given.hidden.shape, given.hidden.detach().flatten(0, 1)
-        self._chunks = [
-            slice(start, start + chunk_tokens) for start in range(0, len(self.targets.tokens), chunk_tokens)
-        ]
+        starts = range(0, len(self.targets.tokens), chunk_tokens)
+        self._chunks = [slice(start, start + chunk_tokens) for start in starts]
 
     @torch.no_grad()
     def forward(self) -> Tensor:

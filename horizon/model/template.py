@@ -118,9 +118,8 @@ class Template:
 
     def call_site(self, site: Site, policy: Policy, call: Call, inputs: list[Tensor]) -> list[Tensor]:
         """Run a paused call, whose unit is bound."""
-        return call.invoke(
-            functools.partial(self.kernels.call_block, site.module, policy, call.has_side_outputs), inputs
-        )
+        block = functools.partial(self.kernels.call_block, site.module, policy, call.has_side_outputs)
+        return call.invoke(block, inputs)
 
     def forward(self, batch: Batch, pause: Pause) -> HeadInput:
         """Run the model's own forward on this thread, up to the head's matmul."""

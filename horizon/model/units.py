@@ -34,7 +34,8 @@ def find_sites(model: PreTrainedModel) -> list[Site]:
     if type(head) is not nn.Linear:
         raise UsageError(f"'{model.config.model_type}' has no linear language-model head, so Horizon cannot train it")
     embedding = model.get_input_embeddings()
-    stacks = sorted(_stacks(model, ""), key=lambda stack: _shares_parent(model, stack[0], embedding))
+    # The stacks beside the embedding are the language model's, which runs after any vision tower.
+    stacks = sorted(_stacks(model, ""), key=lambda stack: embedding in stack[0].modules())
     blocks = [Site(name, block, "block", name) for stack in stacks for name, block in stack[1]]
     inside = {module for site in blocks for module in site.module.modules()}
     # Tables as long as the vocabulary stream. Position tables are small, and are often read without being called.
@@ -50,21 +51,15 @@ def find_sites(model: PreTrainedModel) -> list[Site]:
     return [*embeddings, *blocks, Site(head_name, head, "head", tied)]
 
 
-def _stacks(module: nn.Module, prefix: str) -> Iterator[tuple[str, list[tuple[str, nn.Module]]]]:
-    """Each outermost list of layers, with those of its members that are more than a single operation."""
+def _stacks(module: nn.Module, prefix: str) -> Iterator[tuple[nn.Module, list[tuple[str, nn.Module]]]]:
+    """For each outermost list of layers: its parent, and those of its members that are more than one operation."""
     for name, child in module.named_children():
         members = [(f"{prefix}{name}.{index}", member) for index, member in child.named_children()]
-        if isinstance(child, nn.ModuleList) and not any(
-            isinstance(m, nn.ModuleList | nn.ModuleDict) for _, m in members
-        ):
-            yield prefix, [(path, m) for path, m in members if any(m.children()) and any(True for _ in m.parameters())]
+        nested = any(isinstance(member, nn.ModuleList | nn.ModuleDict) for _, member in members)
+        if isinstance(child, nn.ModuleList) and not nested:
+            yield module, [(path, m) for path, m in members if any(m.children()) and any(True for _ in m.parameters())]
         else:
             yield from _stacks(child, f"{prefix}{name}.")
-
-
-def _shares_parent(model: nn.Module, prefix: str, embedding: nn.Module) -> bool:
-    """Whether a stack belongs to the language model, which runs after any vision tower."""
-    return any(module is embedding for module in model.get_submodule(prefix.rstrip(".")).modules())
 
 
 def plan_units(model: PreTrainedModel) -> Layout:

@@ -32,7 +32,8 @@ class Objective(ABC):
     def prepare(self, step: Step) -> Step:
         """Called just before each step. To change the rows' tokens, return a new step.
 
-        This one may have been collated already, while the step before it ran. Its rows' `columns` may still change.
+        This one may have been collated already, while the step before it ran. Its rows' `columns` may still be
+        changed in place, since a batch holds those very dicts.
         """
         return step
 

@@ -20,9 +20,8 @@ from horizon.store.master import as_array
 
 def new_weights(unit: Unit, copy: UnitCopy, coefficients: Mapping[Entry, np.ndarray]) -> Tensor:
     """Update the copy's weights in place, on the current stream, and use up its state."""
-    weights, gradients = (
-        buffer[: unit.gradient_bytes].view(torch.bfloat16) for buffer in (copy.weights, copy.gradients)
-    )
+    weights = copy.weights[: unit.gradient_bytes].view(torch.bfloat16)
+    gradients = copy.gradients[: unit.gradient_bytes].view(torch.bfloat16)
     ranges = _merged_ranges(unit, coefficients, weights.itemsize)
     while copy.state:
         span, state = copy.state.pop()

@@ -101,10 +101,8 @@ class Planner:
             return device_excess, host_excess, estimate.time.total * penalty, plan.hold_gradients
 
         plans = list(self._candidates(workload, budget_bytes or self.budget_bytes))
-        if placed:
-            ranked = sorted(self._valid((plan.placed_as(placed) for plan in plans), workload), key=rank)
-        else:
-            ranked = sorted(self._placed(plans, "host", workload), key=rank)
+        moved = (plan.placed_as(placed) for plan in plans) if placed else self._placed(plans, "host", workload)
+        ranked = sorted(self._valid(moved, workload), key=rank)
         best = ranked[0]
         if not placed and (not self.clips or best.disk_state_bytes or not self.fits(best, workload)):
             others = (plan for place in self.storage.other_places for plan in self._placed(plans, place, workload))
@@ -264,15 +262,14 @@ class Planner:
             lower, higher, raised = steps[step]
             return [lower] * (count - raised) + [higher] * raised
 
-        low, high = 0, len(steps) - 1
-        while low < high:
-            middle = (low + high + 1) // 2
-            fits = self.memory.device_bytes(plan, shape, at(middle)) + tables_bytes <= plan.usable_bytes
-            low, high = (middle, high) if fits else (low, middle - 1)
-        if (device_bytes := self.memory.device_bytes(plan, shape, at(low))) > plan.usable_bytes and plan.policies:
+        def fits(step: int) -> bool:
+            return self.memory.device_bytes(plan, shape, at(step)) + tables_bytes <= plan.usable_bytes
+
+        best = len(steps) - 1 - bisect.bisect_left(range(len(steps) - 1, 0, -1), True, key=fits)
+        if (device_bytes := self.memory.device_bytes(plan, shape, at(best))) > plan.usable_bytes and plan.policies:
             # A collator or a stream gave a larger batch than was planned for. Compiling again is better than failing.
             return self._fill(replace(plan, policies=()), shape)
-        return at(low), device_bytes
+        return at(best), device_bytes
 
     def _candidates(self, workload: Workload, budget_bytes: int) -> Iterator[Plan]:
         step, row, mix = workload.step_tokens, workload.row_tokens, workload.mix

@@ -82,9 +82,8 @@ def _smaller_stores(planner: Planner, workload: Workload) -> list[str]:
     found: list[str] = []
     hardware = planner.hardware
     for settings, state_format, clips in _from_the_most_exact(planner):
-        variant = functools.partial(
-            Planner, planner.blueprint, layout=planner.layout.with_state(state_format), clips=clips
-        )
+        layout = planner.layout.with_state(state_format)
+        variant = functools.partial(Planner, planner.blueprint, layout=layout, clips=clips)
         if settings and _disk_needed(variant(hardware), workload) is not None:
             return [*found, f"set {' and '.join(settings)}"]
         if not found and not hardware.shares_store:

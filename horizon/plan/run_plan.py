@@ -88,9 +88,8 @@ class RunPlan:
         return self.planner.forward.choose(workload, budget_bytes)
 
     def forward_schedule(self, workload: Workload, batches: Sequence[Batch], *, least_waves: int = 0) -> Schedule:
-        return self._completed(
-            self.planner.forward.schedule(self.forward_plan(workload), batches, least_waves), workload
-        )
+        schedule = self.planner.forward.schedule(self.forward_plan(workload), batches, least_waves)
+        return self._completed(schedule, workload)
 
     def replan_forward_after_oom(self, workload: Workload) -> None:
         if not self.planner.forward.fits(self.forward_plan(workload), workload):

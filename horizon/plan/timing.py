@@ -105,9 +105,8 @@ class TimeModel:
         compute = max(compute, shape.last * len(ahead) * _AHEAD_LAUNCH_SECONDS)
         for block, policy in zip(costs.blocks, policies, strict=True):
             unit = self._units[block.name]
-            seconds_per_flop = (
-                shape.tokens / self._block_flops * (self._unfused if block.dense else _UNCOMPILED_SLOWDOWN)
-            )
+            slowdown = self._unfused if block.dense else _UNCOMPILED_SLOWDOWN
+            seconds_per_flop = shape.tokens / self._block_flops * slowdown
             projections, last = block.flops * seconds_per_flop, block.last_projection_flops * seconds_per_flop
             again = {"keep": 0, "products": _ELEMENTWISE_SHARE * projections}.get(policy, projections - last)
             again += attention * (policy in ("recompute", "host"))

@@ -43,14 +43,12 @@ class StatePrefetch:
     def collect(self, slots: Slots, gradients: Gradients) -> dict[Unit, UnitCopy]:
         """Each unit's copy, safe to use once the compute stream has finished. Units with no gradient are left out."""
         self.advance(1)
-        copies = {}
+        copies, kinds, receive = {}, self._store.layout.state_kinds, self._transfers.receive
         for unit, pieces in self._uploads.items():
-            state = [(span, self._receive(piece)) for span, piece in pieces]
+            state = [
+                (span, {k: receive(each).view(kinds[k].dtype) for k, each in piece.items()}) for span, piece in pieces
+            ]
             if unit in gradients.kept:
                 copies[unit] = UnitCopy(slots.take(unit), gradients.kept[unit], state)
         self._uploads.clear()
         return copies
-
-    def _receive(self, piece: dict[str, Transfer]) -> dict[str, torch.Tensor]:
-        kinds = self._store.layout.state_kinds
-        return {kind: self._transfers.receive(upload).view(kinds[kind].dtype) for kind, upload in piece.items()}

@@ -147,7 +147,7 @@ class _Execution:
             for task in self.tasks:
                 task.cancel()
             self.streams.settle()
-            self.streams.timeline.clear()
+            self.streams.timeline.collect()
             self.loss.take_metrics()
             for unit in self.template.units.values():
                 self.template.unbind(unit)

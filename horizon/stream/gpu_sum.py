@@ -29,16 +29,11 @@ def _add_up(
     i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = i < count
     value = tl.load(first + i, inside).to(tl.float32)
-    if has_total != 0:
-        value = tl.load(total + i, inside) + value
-    if terms > 1:
-        value += tl.load(second + i, inside).to(tl.float32)
-    if terms > 2:
-        value += tl.load(third + i, inside).to(tl.float32)
-    if terms > 3:
-        value += tl.load(fourth + i, inside).to(tl.float32)
-    if accumulate != 0:
-        value += tl.load(out + i, inside).to(tl.float32)
+    value += tl.load(total + i, inside & (has_total != 0), 0.0)
+    value += tl.load(second + i, inside & (terms > 1), 0.0).to(tl.float32)
+    value += tl.load(third + i, inside & (terms > 2), 0.0).to(tl.float32)
+    value += tl.load(fourth + i, inside & (terms > 3), 0.0).to(tl.float32)
+    value += tl.load(out + i, inside & (accumulate != 0), 0.0).to(tl.float32)
     tl.store(out + i, value.to(out.dtype.element_ty), inside)
 
 

@@ -74,7 +74,7 @@ class StreamedModel:
         seed: Sequence[int] = (0,),
         meanwhile: Callable[[], object] | None = None,
     ) -> StepResult:
-        """Compute a step's gradient. It changes no weights, so it can be tried again.
+        """Compute a step's gradient. It can be tried again, unless an `OptimizerInBackward` has applied part of it.
 
         `seed` seeds dropout. `meanwhile` is called once all kernels are launched, while the device is still busy.
         """

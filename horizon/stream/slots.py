@@ -74,9 +74,8 @@ class Slots:
 
     def _upload(self, unit: Unit) -> None:
         if unit not in self._slots:
-            self._slots[unit] = self._transport.deliver(
-                self._transfers, unit.name, self._store.unit_weights(unit), self._update.update_of(unit)
-            )
+            weights, update = self._store.unit_weights(unit), self._update.update_of(unit)
+            self._slots[unit] = self._transport.deliver(self._transfers, unit.name, weights, update)
 
     def _release(self, unit: Unit) -> None:
         self._unbind(unit)

@@ -47,12 +47,7 @@ class Timeline:
         anchor = self._now()
         anchor.synchronize()
         now = time.perf_counter()
-        return [
-            Span(lane, label, *(now - e.elapsed_time(anchor) / 1000 for e in events)) for lane, label, *events in spans
-        ]
-
-    def clear(self) -> None:
-        self._spans = []
+        return [Span(*span[:2], *(now - event.elapsed_time(anchor) / 1000 for event in span[2:])) for span in spans]
 
     def _now(self) -> Any:
         if not self._on_gpu:

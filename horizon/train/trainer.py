@@ -203,7 +203,7 @@ class Trainer:
 
     def _load_for_run(self, checkpoint: Checkpoint | None, max_steps: int) -> LoadedModel:
         setup = self._setup
-        setup.plan.choose_kernels(max_steps, checkpoint and checkpoint.run_state["planner"])
+        setup.plan.choose_kernels(max_steps, checkpoint.run_state["planner"] if checkpoint else None)
         if checkpoint:
             setup.objective.load(checkpoint.path)
         # Before restoring, so that evaluation rows which the checkpoint has not met still get the original model.

@@ -7,7 +7,7 @@ import random
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -109,11 +109,11 @@ def _compare(blueprint: Blueprint, seed: int, *, flat: bool, images: bool, regro
 
     ours, plain = [], []
     for index, batch in enumerate(batches):
-        has_images = images and index == 0
+        has_images, unmasked = images and index == 0, {"input_ids": batch.inputs["input_ids"]}
         if flat and not has_images:
             ours.append(samples.flat_row(batch))
         else:
-            ours.append(batch if has_images or blueprint.needs_mask else samples.without_mask(batch))
+            ours.append(batch if has_images or blueprint.needs_mask else replace(batch, inputs=unmasked))
         # Where rows affect each other, as through a router loss, a flat row stands for the padded micro-batch.
         parts = samples.each_alone(batch) if ours[-1].flat and regrouped else [batch]
         plain += [(part, batch_seed([seed], index)) for part in parts]

@@ -1,4 +1,4 @@
-"""What is checked before a run loads its weights."""
+"""Which checks a model must pass: before a run loads its weights, or for `horizon verify`."""
 
 import functools
 import logging
@@ -9,9 +9,12 @@ import torch
 import transformers
 from transformers import PreTrainedConfig
 
+from horizon import data
+from horizon.checkpoint.repository import Repository
 from horizon.config import TrainingArguments
 from horizon.data.row import digest
-from horizon.errors import UsageError
+from horizon.errors import HorizonError, UsageError
+from horizon.model.skeleton import is_vision_language
 from horizon.store.machine import remembered
 from horizon.verify.compare import verify
 
@@ -40,6 +43,23 @@ def check_before_training(
                 f"Horizon cannot train '{name}' exactly: {report}. Choose a model type from docs/models.md."
             )
         logger.info("It matches: %s.", report)
+
+
+def verify_recipe(args: TrainingArguments) -> str:
+    """Say how closely the model matches, or raise HorizonError. No weights are needed."""
+    assert args.model_name_or_path is not None
+    files = Repository(args.model_name_or_path, args.model_revision, args.trust_remote_code)
+    config = files.read_config()
+    images = hasattr(config, "vision_config")
+    if is_vision_language(config) and args.datasets:
+        images = data.prepare(args, files.read_processor(with_images=True), config).has_images
+    report = verify(config, args, flat=False, images=images)
+    if flat := report.ok and may_run_flat(config, args, images=images):
+        report = verify(config, args, flat=True, images=images)
+    subject = f"'{config.model_type}', on {'flat' if flat else 'padded'} rows{' and images' if images else ''},"
+    if not report.ok:
+        raise HorizonError(f"{subject} does not match plain transformers: {report}.")
+    return f"{subject} matches plain transformers: {report}."
 
 
 def may_run_flat(config: PreTrainedConfig, args: TrainingArguments, *, images: bool) -> bool:

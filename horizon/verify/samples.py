@@ -27,10 +27,6 @@ def padded(rows: list[Tensor], pad_id: int) -> Batch:
     return Batch({"input_ids": ids, "attention_mask": mask}, labels, [len(row) for row in rows])
 
 
-def without_mask(batch: Batch) -> Batch:
-    return Batch({"input_ids": batch.inputs["input_ids"]}, batch.labels, batch.lengths)
-
-
 def flat_row(batch: Batch) -> Batch:
     real = batch.inputs["attention_mask"].bool()
     positions = real.cumsum(1) - 1
