@@ -15,13 +15,13 @@ from torch import Tensor
 
 from horizon.optim import adamw
 from horizon.store import Entry, Unit, UnitCopy
+from horizon.store.master import as_array
 
 
 def new_weights(unit: Unit, copy: UnitCopy, coefficients: Mapping[Entry, np.ndarray]) -> Tensor:
     """Update the copy's weights in place, on the current stream, and use up its state."""
-    weights, gradients = (
-        buffer[: unit.gradient_bytes].view(torch.bfloat16) for buffer in (copy.weights, copy.gradients)
-    )
+    weights = copy.weights[: unit.gradient_bytes].view(torch.bfloat16)
+    gradients = copy.gradients[: unit.gradient_bytes].view(torch.bfloat16)
     ranges = _merged_ranges(unit, coefficients, weights.itemsize)
     while copy.state:
         span, state = copy.state.pop()
@@ -53,4 +53,5 @@ def _update_weights(weights: Tensor, gradients: Tensor, state: dict[str, Tensor]
 
         gpu_adamw.update_weights(weights, gradients, state, coefficients)
     else:
-        adamw.update(weights, gradients, state, coefficients, "weights")
+        arrays = {kind: as_array(values) for kind, values in state.items()}
+        adamw.update(as_array(weights), as_array(gradients), arrays, coefficients, "weights")

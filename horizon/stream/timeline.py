@@ -23,7 +23,7 @@ class Timeline:
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
         self.traces_work = False
-        """Only a trace needs more than the waits, and each span costs the launching thread two CUDA events."""
+        """Whether work is timed as well as waits. Only a trace needs it, and each span costs two CUDA events."""
         self._spans: list[tuple[str, str, Any, Any]] = []
 
     def work(self, lane: str, label: str) -> AbstractContextManager[None]:
@@ -47,12 +47,7 @@ class Timeline:
         anchor = self._now()
         anchor.synchronize()
         now = time.perf_counter()
-        return [
-            Span(lane, label, *(now - e.elapsed_time(anchor) / 1000 for e in events)) for lane, label, *events in spans
-        ]
-
-    def clear(self) -> None:
-        self._spans = []
+        return [Span(*span[:2], *(now - event.elapsed_time(anchor) / 1000 for event in span[2:])) for span in spans]
 
     def _now(self) -> Any:
         if not self._on_gpu:

@@ -5,9 +5,10 @@ import functools
 import math
 import random
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -61,11 +62,9 @@ def verify(
 ) -> Report:
     """Compare the loss and every gradient, in fp32 on the CPU. Raises UsageError if there is nothing to compare."""
     # Frozen tensors go by name, so every layer must still be there.
-    reductions: list[Callable[[PreTrainedConfig], PreTrainedConfig]]
-    reductions = [narrow if frozen else functools.partial(shrink, trust_remote_code=args.trust_remote_code)]
-    if not flat:
-        # A small model that resists shrinking is checked as it is. Its windows could hide a leak from short rows.
-        reductions.append(copy.deepcopy)
+    smaller: Any = narrow if frozen else functools.partial(shrink, trust_remote_code=args.trust_remote_code)
+    # A small model that resists shrinking is checked as it is. Not on flat rows: its windows could hide a leak.
+    reductions = [smaller] if flat else [smaller, copy.deepcopy]
     failures = []
     with _isolated():
         for reduce in reductions:
@@ -110,11 +109,11 @@ def _compare(blueprint: Blueprint, seed: int, *, flat: bool, images: bool, regro
 
     ours, plain = [], []
     for index, batch in enumerate(batches):
-        has_images = images and index == 0
+        has_images, unmasked = images and index == 0, {"input_ids": batch.inputs["input_ids"]}
         if flat and not has_images:
             ours.append(samples.flat_row(batch))
         else:
-            ours.append(batch if has_images or blueprint.needs_mask else samples.without_mask(batch))
+            ours.append(batch if has_images or blueprint.needs_mask else replace(batch, inputs=unmasked))
         # Where rows affect each other, as through a router loss, a flat row stands for the padded micro-batch.
         parts = samples.each_alone(batch) if ours[-1].flat and regrouped else [batch]
         plain += [(part, batch_seed([seed], index)) for part in parts]

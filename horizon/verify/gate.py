@@ -1,4 +1,4 @@
-"""What is checked before a run loads its weights."""
+"""Which checks a model must pass: before a run loads its weights, or for `horizon verify`."""
 
 import functools
 import logging
@@ -7,11 +7,14 @@ from pathlib import Path
 
 import torch
 import transformers
-import xxhash
 from transformers import PreTrainedConfig
 
+from horizon import data
+from horizon.checkpoint.repository import Repository
 from horizon.config import TrainingArguments
-from horizon.errors import UsageError
+from horizon.data.row import digest
+from horizon.errors import HorizonError, UsageError
+from horizon.model.skeleton import is_vision_language
 from horizon.store.machine import remembered
 from horizon.verify.compare import verify
 
@@ -42,6 +45,23 @@ def check_before_training(
         logger.info("It matches: %s.", report)
 
 
+def verify_recipe(args: TrainingArguments) -> str:
+    """Say how closely the model matches, or raise HorizonError. No weights are needed."""
+    assert args.model_name_or_path is not None
+    files = Repository(args.model_name_or_path, args.model_revision, args.trust_remote_code)
+    config = files.read_config()
+    images = hasattr(config, "vision_config")
+    if is_vision_language(config) and args.datasets:
+        images = data.prepare(args, files.read_processor(with_images=True), config).has_images
+    report = verify(config, args, flat=False, images=images)
+    if flat := report.ok and may_run_flat(config, args, images=images):
+        report = verify(config, args, flat=True, images=images)
+    subject = f"'{config.model_type}', on {'flat' if flat else 'padded'} rows{' and images' if images else ''},"
+    if not report.ok:
+        raise HorizonError(f"{subject} does not match plain transformers: {report}.")
+    return f"{subject} matches plain transformers: {report}."
+
+
 def may_run_flat(config: PreTrainedConfig, args: TrainingArguments, *, images: bool) -> bool:
     """Whether the model keeps the documents of a flat batch apart. If not, this says so."""
     try:
@@ -62,20 +82,14 @@ def _keeps_documents_apart(config: PreTrainedConfig, args: TrainingArguments, *,
         logger.info("Checking that '%s' keeps the documents of a flat batch apart.", config.model_type)
         return verify(config, args, flat=True, images=images).ok
 
-    key = [
-        config.to_json_string(use_diff=False),
-        images,
-        transformers.__version__,
-        torch.__version__,
-        _package_digest(),
-    ]
+    key = [config.to_json_string(use_diff=False), images, _code_digest()]
     return check() if _has_own_code(config, args) else remembered("flat", key, check) is True
 
 
 @functools.cache
-def _package_digest() -> str:
+def _code_digest() -> str:
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return xxhash.xxh3_64_hexdigest(b"".join(file.read_bytes() for file in files))
+    return f"{digest(transformers.__version__, torch.__version__, [file.read_bytes() for file in files]):016x}"
 
 
 def check_packing_collator(config: PreTrainedConfig, args: TrainingArguments) -> None:
