@@ -117,7 +117,6 @@ class Trainer:
         if setup.data.train is None:
             raise UsageError("There is nothing to train on: pass train_dataset, or set datasets")
         self._check_open()
-        self._check_args()
         resume = args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         loader = Loader(setup.data.train, args, ranks.size)
         self._call_on_followers("train", resume)
@@ -176,6 +175,7 @@ class Trainer:
     def _start_run(self, loader: Loader, resume: Resume, cleanup: ExitStack) -> Run:
         """Everything that can refuse the run comes before the weights load, and before anything is deleted."""
         setup, ranks, args, output = self._setup, self._ranks, self.args, OutputDir(self.args)
+        self._check_args()
         ranks.on_main(lambda: output.claim(resume, setup.source.folder))
         cleanup.callback(output.release)
         ranks.on_main(lambda: final_model.check(setup, output.path, merge=args.lora_merge))
@@ -263,8 +263,9 @@ class Trainer:
             raise UsageError("This trainer is closed, and its weights are gone: make a new one")
 
     def _check_args(self) -> None:
-        """`args` may have been changed, or replaced, since the trainer was built."""
-        check_changes(self._args_as_built, self.args, self._setup, loaded=bool(self._loaded))
+        """`args` may have been changed, or replaced, since the trainer was built. Rank 0 judges that for all."""
+        loaded = bool(self._loaded)
+        self._ranks.on_main(lambda: check_changes(self._args_as_built, self.args, self._setup, loaded=loaded))
         self._setup.args.__dict__.update(self.args)
 
     def _score_with_original_model(self, rows: Iterable[Row]) -> Iterator[Any]:
