@@ -1,8 +1,8 @@
 """One data set's tokenised rows: on disk if it came from there, so that memory does not grow with it.
 
 An entry is a folder. `rows` holds each row's ids, labels and JSON extras end to end, `index` one fixed-size record for
-each row, `images` the paths of image files, and `facts.json` the counts. An entry's name covers the code that wrote
-it, so no other version ever reads it.
+each row, `images` the paths of image files, and `tally.json` the counts, the findings and a checksum. An entry's name
+covers the code that wrote it, so no other version ever reads it.
 """
 
 import functools
@@ -12,20 +12,21 @@ import os
 import shutil
 import struct
 import weakref
-from collections import Counter
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
 import torch
 import transformers
+import xxhash
 from filelock import FileLock
 
-from horizon.data.encode import Encoder
+from horizon.data.encode import Encoded, Encoder
 from horizon.data.images import is_path
 from horizon.data.row import Record, Row, digest
-from horizon.data.sources import DataSource, datasets_cache
+from horizon.data.sources import DataSource, checksum, datasets_cache
+from horizon.data.tally import Tally
 from horizon.data.tokenise import tokenise
 from horizon.errors import HorizonError
 
@@ -39,28 +40,25 @@ _INDEX_RECORD = struct.Struct("<qQiii")
 class _CachedRow(NamedTuple):
     """One row as the cache stores it."""
 
-    facts: list[str]
-    digest: int = 0
-    tokens: bytes = b""
-    """Each document's ids, then labels, of four bytes each. Empty if the row is dropped."""
-    lengths: tuple[int, int] = (0, 0)
-    extras: bytes = b""
-    image_paths: tuple[str, ...] = ()
+    digest: int
+    tokens: bytes
+    """Each document's ids, then labels, of four bytes each."""
+    lengths: tuple[int, int]
+    extras: bytes
+    image_paths: tuple[str, ...]
 
 
 class Held:
     """Rows that were in memory to begin with."""
 
     def __init__(self, source: DataSource, encoder: Encoder) -> None:
-        self.facts: Counter[str] = Counter()
+        self.tally = Tally()
         self._rows: list[Row] = []
         digests = []
-        encoded = tokenise(source, lambda _, record: encoder(record, source.layout), encoder.args, parallel=False)
-        for row, row_digest, facts in encoded:
-            self.facts.update(facts)
-            if row is not None:
-                self._rows.append(row)
-                digests.append(row_digest)
+        for encoded in tokenise(source, lambda _, record: encoder(record, source.layout), encoder.args, parallel=False):
+            self.tally.add(encoded.counts, encoded.findings, encoded.where)
+            self._rows += encoded.rows
+            digests += encoded.digests
         self.lengths = np.array([len(row) for row in self._rows], np.int32)
         self.digests = np.array(digests, np.uint64)
 
@@ -73,7 +71,9 @@ class Cached:
 
     def __init__(self, source: DataSource, encoder: Encoder, identity: str) -> None:
         self._source, self._encoder = source, encoder
-        key = digest(identity, source.span, vars(source.layout), encoder.identity, _code(), str(Path.cwd()))
+        key = digest(
+            identity, source.label, source.span, vars(source.layout), encoder.identity, _code(), str(Path.cwd())
+        )
         folder = datasets_cache() / "horizon" / f"{key:016x}"
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)
@@ -82,8 +82,10 @@ class Cached:
                 if _is_whole(folder):
                     logger.info("%s: using the tokens cached in %s.", source.label, folder)
                 else:
+                    if (folder / "tally.json").exists():
+                        logger.info("%s: the cached tokens are damaged or stale, and are made again.", source.label)
                     _write(folder, source, encoder)
-                self.facts = Counter(json.loads((folder / "facts.json").read_text())["facts"])
+                self.tally = Tally.from_json(json.loads((folder / "tally.json").read_text())["tally"])
                 self._index = np.fromfile(folder / "index", _INDEX)
                 # Read, not mapped: mapped pages would count towards the process's memory.
                 self._descriptor = os.open(folder / "rows", os.O_RDONLY)
@@ -122,36 +124,41 @@ def _code() -> int:
     return digest(transformers.__version__, tokenizers.__version__, [file.read_bytes() for file in files])
 
 
-def _stamp(folder: Path) -> list[int]:
-    """Changes if a file of the entry is cut short, or an image is replaced."""
+def _stamp(folder: Path, tally: Any) -> list[int]:
+    """Changes if any byte of the entry does, or an image is replaced."""
     stamp = 0
     with (folder / "images").open() as paths:
         for line in paths:
             status = Path(json.loads(line)).stat()
             stamp = digest(stamp, status.st_size, status.st_mtime_ns)
-    return [stamp, *((folder / name).stat().st_size for name in ("rows", "index"))]
+    checksums = [xxhash.xxh3_64_intdigest(json.dumps(tally).encode())]
+    for name in ("rows", "index"):
+        checksums.append(checksum([folder / name]))
+    return [stamp, *checksums]
 
 
 def _is_whole(folder: Path) -> bool:
     try:
-        return bool(json.loads((folder / "facts.json").read_text())["stamp"] == _stamp(folder))
-    except (FileNotFoundError, ValueError):
+        saved = json.loads((folder / "tally.json").read_text())
+        return bool(saved["stamp"] == _stamp(folder, saved["tally"]))
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
         return False
 
 
 def _write(folder: Path, source: DataSource, encoder: Encoder) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
-    counts: Counter[str] = Counter()
+    tally = Tally()
     try:
         with (
             (folder / "rows").open("wb") as rows,
             (folder / "index").open("wb") as index,
             (folder / "images").open("w") as images,
         ):
-            for entry in tokenise(source, functools.partial(_entry, source, encoder), encoder.args, parallel=True):
-                counts.update(entry.facts)
-                if entry.tokens:
+            work = functools.partial(_entries, source, encoder)
+            for encoded, entries in tokenise(source, work, encoder.args, parallel=True):
+                tally.add(encoded.counts, encoded.findings, encoded.where)
+                for entry in entries:
                     index.write(_INDEX_RECORD.pack(rows.tell(), entry.digest, *entry.lengths, len(entry.extras)))
                     rows.write(entry.tokens + entry.extras)
                     images.writelines(json.dumps(path) + "\n" for path in entry.image_paths)
@@ -159,16 +166,21 @@ def _write(folder: Path, source: DataSource, encoder: Encoder) -> None:
                 file.flush()
                 os.fsync(file.fileno())
         # Written last: without it, the entry does not count.
-        (folder / "facts.json").write_text(json.dumps({"facts": counts, "stamp": _stamp(folder)}))
+        saved = tally.to_json()
+        (folder / "tally.json").write_text(json.dumps({"tally": saved, "stamp": _stamp(folder, saved)}))
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
 
 
-def _entry(source: DataSource, encoder: Encoder, number: int, record: Record) -> _CachedRow:
-    row, row_digest, facts = encoder(record, source.layout)
-    if row is None:
-        return _CachedRow(facts)
+def _entries(source: DataSource, encoder: Encoder, number: int, record: Record) -> tuple[Encoded, list[_CachedRow]]:
+    """The record's counts and findings, and its rows as bytes, which a worker sends back faster than it would rows."""
+    encoded = encoder(record, source.layout)
+    entries = [_entry(source, number, *each) for each in zip(encoded.rows, encoded.digests, strict=True)]
+    return encoded._replace(rows=[]), entries
+
+
+def _entry(source: DataSource, number: int, row: Row, row_digest: int) -> _CachedRow:
     extras = b""
     if row.columns or row.images or row.inputs:
         # A table's columns may hold anything, so its row is looked up again. A text file's fit in JSON.
@@ -179,4 +191,4 @@ def _entry(source: DataSource, encoder: Encoder, number: int, record: Record) ->
             extras = json.dumps([row.columns, row.images, inputs]).encode()
     paths = tuple(filter(is_path, row.images))
     tokens = b"".join(document.input_ids.tobytes() + document.labels.tobytes() for document in row.documents)
-    return _CachedRow(facts, row_digest, tokens, (len(row.input_ids), len(row.rejected or ())), extras, paths)
+    return _CachedRow(row_digest, tokens, (len(row.input_ids), len(row.rejected or ())), extras, paths)

@@ -8,6 +8,8 @@ text, they show exactly where those messages lie, and a reply is in the gap betw
 template's generation prompt leaves off, and ends with the gap's last end-of-turn token.
 """
 
+import bisect
+import contextlib
 import itertools
 import json
 import os
@@ -18,7 +20,7 @@ from typing import Any
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from horizon.data.row import RowError, first_line
-from horizon.data.shapes import Message, parts_of
+from horizon.data.shapes import Message, is_trained, parts_of
 
 TextRange = tuple[int, int]
 
@@ -29,9 +31,13 @@ _QUESTION, _REPLY, _NEXT = (f"{_MARK}{word}" for word in ("Question", "Reply", "
 _OPENING = re.compile(r"\s*(<tool_response>)?")
 _CLOSINGS = ("</tool_response>", "/nothink")
 _TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_TRAIN_FLAGS = ("weight", "train", "training")
-"""With 0 or false, these keep a reply out of the loss in OpenAI's and Axolotl's data."""
+REASONING_TAG = re.compile(
+    r"(?P<closing></(\w+:)?think(ing)?>|\[/THINK\]|<channel\|>)|<(\w+:)?think(ing)?>|\[THINK\]|<\|channel>"
+)
+_SWITCHES = ("/nothink", "/no_think", "/think")
+"""Words in a message that some templates obey, and remove."""
+_HISTORY_MESSAGES = 16
+"""How much of a long chat is rendered to see the generation prompt after it."""
 _UNSURE = "Use a template with {% generation %} tags (chat_template_path), or set assistant_only_loss: false"
 
 
@@ -60,24 +66,27 @@ class ChatTemplate:
         """The tokens with which the assistant ends a turn."""
         self.ends_last_turn = bool(self._after_last_end(last))
         """In some templates, such as GLM's, a turn is ended only by the opening of the next."""
-        self._shows_calls = self._learn_tool_calls(question)
+        self.shows_calls = self._learn_tool_calls(question)
         lead = lead[: self._common_length(prompt.partition(_QUESTION)[2], lead)] if self._has_prompt else lead
         self._header = lead[self._after_last_end(lead) :]
+        frame = before + after + "".join(self.ends)
+        named = {token for token in self._variables.values() if isinstance(token, str)}
+        controls = {token for token in added if token in frame or token in named}
+        controls -= {getattr(tokenizer, "image_token", None)}
+        self.control_tokens = set() if tokenizer.split_special_tokens else controls
+        """The tokens that frame turns. Typed into a message, they are still read as such."""
+        self.control_tokens -= set(filter(REASONING_TAG.fullmatch, controls))
+        own = {*self._tags.findall(source), *controls, "<think>", "</think>", *(s for s in _SWITCHES if s in source)}
+        self.own_tags = re.compile(f"({'|'.join(map(re.escape, sorted(own, key=lambda tag: (-len(tag), tag))))})")
+        """Splits a text at the tags that the template writes or looks for."""
 
     def render(self, messages: list[Message], options: dict[str, Any]) -> str:
-        text = self._render(messages, options)[0]
-        if not self._shows_calls and any("tool_calls" in message for message in messages):
-            raise RowError("the chat template leaves out tool calls. Choose one for tools with chat_template_path")
-        return text
-
-    def unused_reasoning(self, messages: list[Message]) -> list[str]:
-        """The keys under which these messages hold reasoning that the template never reads."""
-        return [key for key in _REASONING_KEYS if any(m.get(key) for m in messages) and key not in self.source]
+        return self._render(messages, options)[0]
 
     def replies(self, messages: list[Message], options: dict[str, Any], text: str, first: int) -> Iterator[TextRange]:
         """The characters of `text` that the assistant writes from message `first` on. See Note [Finding replies]."""
         wanted = {
-            index: index >= first and all(message.get(flag, True) for flag in _TRAIN_FLAGS)
+            index: index >= first and is_trained(message)
             for index, message in enumerate(messages)
             if message["role"] == "assistant"
         }
@@ -88,10 +97,11 @@ class ChatTemplate:
                 return
         marked = [_marked(messages, index) for index in range(len(messages))]
         offsets = self._marker_offsets(marked, options, text)
+        places, leads = sorted(offsets.values()), _Leads(self, marked, options)
         for _, group in itertools.groupby(range(len(messages)), wanted.__contains__):
             indices = list(group)
             if any(chosen := [wanted.get(index) for index in indices]):
-                ranges = self._reply_ranges(marked, indices, options, text, offsets)
+                ranges = self._reply_ranges(marked, indices, leads, text, offsets, places)
                 if not all(chosen) and len(ranges) != len(indices):
                     raise RowError(f"messages {indices[0] + 1} and {indices[-1] + 1} cannot be told apart. {_UNSURE}")
                 yield from ranges if all(chosen) else itertools.compress(ranges, chosen)
@@ -105,9 +115,15 @@ class ChatTemplate:
         return dict(zip(names, itertools.accumulate(map(len, pieces[::2])), strict=False))
 
     def _reply_ranges(
-        self, marked: list[Message], indices: list[int], options: dict[str, Any], text: str, offsets: dict[str, int]
+        self,
+        marked: list[Message],
+        indices: list[int],
+        leads: "_Leads",
+        text: str,
+        offsets: dict[str, int],
+        places: list[int],
     ) -> list[TextRange]:
-        """The ranges of `text` that hold the consecutive assistant messages at `indices`."""
+        """The ranges of `text` that hold the consecutive assistant messages at `indices`. `places` are the offsets."""
         previous, following = indices[0] - 1, indices[-1] + 1
         for index, name in ((previous, f"{previous}Z"), (following, f"{following}A")):
             if 0 <= index < len(marked) and name not in offsets:
@@ -118,8 +134,7 @@ class ChatTemplate:
         left, right = offsets.get(f"{previous}Z", 0), offsets.get(f"{following}A", len(text))
         gap = text[left:right]
         if previous >= 0:
-            prompt = self._prompt_text(marked[: indices[0]], options)
-            start = self._common_length(prompt.partition(f"{_MARK}{previous}Z")[2], gap)
+            start = self._common_length(leads.before(indices[0]), gap)
         else:
             header = self._header.lstrip()
             start = gap.index(header) + len(header) if header and header in gap else len(gap)
@@ -127,7 +142,7 @@ class ChatTemplate:
             end = len(gap.rstrip())
         else:
             end = self._after_last_end(gap) if self.ends else len(gap.removesuffix(self._between))
-        if start >= end or any(left < place < right for place in offsets.values()):
+        if start >= end or bisect.bisect_right(places, left) < bisect.bisect_left(places, right):
             raise RowError(f"the reply in message {indices[0] + 1} cannot be located in the template's text. {_UNSURE}")
         edges = [start]
         if len(indices) > 1 and self._header:
@@ -135,7 +150,7 @@ class ChatTemplate:
             edges += [edge for match in re.compile(joint).finditer(gap, start, end) for edge in match.span(1)]
         return [(left + a, left + b) for a, b in zip(edges[::2], [*edges[1::2], end], strict=True)]
 
-    def _prompt_text(self, messages: list[Message], options: dict[str, Any]) -> str:
+    def prompt_text(self, messages: list[Message], options: dict[str, Any]) -> str:
         """What the model is given when it is to answer `messages`."""
         if self._has_prompt:
             return self._render(messages, options | {"add_generation_prompt": True})[0]
@@ -216,6 +231,36 @@ class ChatTemplate:
                 f"the chat template refuses the row ({first_line(error)}). Mend the row, or set chat_template_path"
             ) from None
         return texts[0], ranges[0] if tagged else []
+
+
+class _Leads:
+    """What the template writes between a message and the reply to it, in one marked chat.
+
+    Rendering the whole history for each reply takes quadratic time. So a long history loses its middle, once the whole
+    of one has been seen to give the same lead.
+    """
+
+    def __init__(self, template: ChatTemplate, marked: list[Message], options: dict[str, Any]) -> None:
+        self._template, self._marked, self._options = template, marked, options
+        roles = ["", *(message["role"] for message in marked)]
+        self._reply_starts = [i for i in range(len(marked)) if roles[i + 1] == "assistant" != roles[i]]
+        self._confirmed: set[str] = set()
+
+    def before(self, index: int) -> str:
+        starts, short = self._reply_starts, None
+        # From one reply to another, so that roles still alternate and results still follow their calls.
+        if (place := bisect.bisect_right(starts, index - _HISTORY_MESSAGES) - 1) > 1:
+            with contextlib.suppress(RowError):
+                short = self._lead(self._marked[: starts[0]] + self._marked[starts[place] : index], index)
+        if short in self._confirmed:
+            return short
+        lead = self._lead(self._marked[:index], index)
+        if lead == short:
+            self._confirmed.add(lead)
+        return lead
+
+    def _lead(self, history: list[Message], index: int) -> str:
+        return self._template.prompt_text(history, self._options).partition(f"{_MARK}{index - 1}Z")[2]
 
 
 def _message(role: str, content: str) -> Message:

@@ -63,8 +63,19 @@ def widened(batch: Batch, width: int, pad_id: int) -> Batch:
     return dataclasses.replace(batch, inputs=inputs, labels=pad(batch.labels, extra, value=IGNORED))
 
 
+def _without_text(row: Mapping[str, Any]) -> dict[str, Any]:
+    def is_text(value: Any) -> bool:
+        return any(map(is_text, value[:1])) if isinstance(value, list) else isinstance(value, str | Mapping | None)
+
+    return {name: value for name, value in row.items() if not is_text(value)}
+
+
 def with_collator(rows: list[Row], collator: Collator, encoder: Encoder) -> Batch:
-    output = collator([row.raw for row in rows])
+    given = [row.raw for row in rows]
+    if getattr(collator, "__module__", "").startswith("transformers."):
+        # These make a tensor of every column, and count on transformers.Trainer to have removed the text.
+        given = [_without_text(row) if isinstance(row, Mapping) else row for row in given]
+    output = collator(given)
     ids = output.get("input_ids") if isinstance(output, Mapping) else None
     if not isinstance(ids, torch.Tensor) or ids.ndim != 2:
         raise UsageError("data_collator returned no input_ids. Return a dict with a tensor of [rows, length] for them.")

@@ -12,19 +12,32 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from horizon.config import TrainingArguments
-from horizon.data import images
+from horizon.data import images, long_rows
+from horizon.data.audit import Targets, audit
 from horizon.data.batch import IGNORED
 from horizon.data.chat import ChatTemplate, TextRange
+from horizon.data.offsets import Tokens, mark_targets
 from horizon.data.pairs import parse_pair
-from horizon.data.row import MAX_ROW_CHARACTERS, TOKEN_TYPES, Record, Row, RowError, digest
+from horizon.data.processor import check_vocabulary
+from horizon.data.row import MAX_ROW_CHARACTERS, Finding, Record, Row, RowError, brief, digest
 from horizon.data.shapes import ParsedRow, RowSchema, parse_row
+from horizon.data.tally import (
+    CHAT,
+    CUT,
+    CUT_TOKENS,
+    IMAGE_CUT,
+    IMAGES,
+    KEPT,
+    KEPT_TOKENS,
+    NO_TARGET,
+    PIECES,
+    SPLIT,
+    TEXT,
+    TOO_LONG,
+)
 from horizon.data.token_rows import from_tokens, integers, mask_image_tokens
+from horizon.data.unused import unused_columns
 from horizon.errors import UsageError
-
-KEPT, CUT, CHAT, IMAGES = "kept", "cut", "chat", "images"
-NO_TARGET, IMAGE_CUT = "with no token to train on", "with an image past max_length"
-UNUSED = "unused:"
-"""Followed by a message key that the chat template never reads."""
 
 # A long row is first tokenised only as far as max_length is likely to reach. Tokens average far fewer characters.
 _CHARACTERS_PER_TOKEN = 16
@@ -34,31 +47,39 @@ _MARGIN_TOKENS = 256
 class Encoded(NamedTuple):
     """The result of encoding one row."""
 
-    row: Row | None
-    """None if the row is dropped."""
-    digest: int
-    facts: list[str]
-    """The counters that the row adds to, such as `KEPT` and `CUT`."""
+    rows: list[Row]
+    """Empty if the row is dropped, and more than one if it is split."""
+    digests: list[int]
+    counts: dict[str, int]
+    """What the row adds to `KEPT`, `CUT` and the other counts."""
+    findings: tuple[Finding, ...] = ()
+    where: str = ""
 
 
 class Encoder:
     """Turns a row as the user wrote it into token ids and labels, and checks those against the model."""
 
-    def __init__(self, args: TrainingArguments, processor: Any, config: Any, *, raw: bool = False) -> None:
-        """With `raw`, rows are left as they are, for a user's collator."""
+    def __init__(
+        self, args: TrainingArguments, processor: Any, config: Any, *, raw: bool = False, custom_loss: bool = False
+    ) -> None:
+        """With `raw`, rows are left as they are, for a user's collator. A `custom_loss` may read any column."""
+        self._custom_loss = custom_loss
         self.args, self.processor, self.config, self.raw = args, processor, config, raw
         self.tokenizer = getattr(processor, "tokenizer", processor)
         self._text_config = config.get_text_config() if config is not None else None
         self._takes_images = hasattr(processor, "image_processor")
         self._templates: dict[str, ChatTemplate] = {}
+        self._has_vocabulary = False
+        """Checked at the first text, since token rows need none."""
 
     def __call__(self, record: Record, layout: RowSchema) -> Encoded:
         try:
-            return self._encode_raw(record) if self.raw else self._encode(record, layout)
+            encoded = self._encode_raw(record) if self.raw else self._encode(record, layout)
         except RowError as error:
             raise UsageError(f"{record.where}: {error}.") from None
         except RecursionError:
             raise UsageError(f"{record.where}: the row is nested too deeply. Flatten it.") from None
+        return encoded._replace(where=record.where)
 
     def template(self, tools: bool = False) -> ChatTemplate:
         source = self._template_source
@@ -75,6 +96,7 @@ class Encoder:
         """A digest of all that decides a row's tokens, besides the row itself."""
         settings = ("stage", "max_length", "assistant_only_loss", "completion_only_loss", "dataset_text_field")
         parts: list[Any] = [getattr(self.args, name) for name in settings]
+        parts += [self.args.long_rows, self.args.allow_dropped_content, self._custom_loss]
         if self.config is not None:
             parts.append(self.config.to_json_string())
         if self.tokenizer is not None:
@@ -91,7 +113,7 @@ class Encoder:
         row.columns = parsed.columns
         row.images = [images.locate(image, record.folder) for image in parsed.images]
         if parsed.tokens:
-            row.inputs = _cut(from_tokens(parsed.tokens, self.args, self.config), len(row)).inputs
+            row.inputs = long_rows.cut(from_tokens(parsed.tokens, self.args, self.config), len(row)).inputs
         return row
 
     def check_ids(self, ids: np.ndarray, name: str) -> None:
@@ -135,7 +157,7 @@ class Encoder:
         ids = values.get("input_ids") if hasattr(values, "get") else None
         ids = np.zeros(0, np.int32) if ids is None else integers(ids, "input_ids")
         self.check_ids(ids, "input_ids")
-        return Encoded(Row(ids, ids, raw=values), digest(values), [KEPT])
+        return Encoded([Row(ids, ids, raw=values)], [digest(values)], {KEPT: 1}, record.findings)
 
     def _parse(self, record: Record, layout: RowSchema) -> ParsedRow:
         if self.args.stage == "dpo":
@@ -149,8 +171,8 @@ class Encoder:
         parsed = self._parse(record, layout)
         if parsed.pair:
             return self._encode_pair(parsed, layout)
-        facts: list[str] = []
         content: list[Any] = []
+        unread = 0
         if parsed.tokens:
             row = from_tokens(parsed.tokens, self.args, self.config)
             image_end = mask_image_tokens(row, self.config)
@@ -164,51 +186,100 @@ class Encoder:
                 )
             located = [images.locate(image, record.folder) for image in parsed.images]
             content = [images.open_image(image) for image in located]
-            row, image_end = self._from_text(parsed, content, facts)
+            row, image_end, unread = self._from_text(parsed, content)
             row.images = located
             # In a batch with other rows' images, the model would expect pixels for a stray image token too.
             if self._takes_images and not located and np.isin(row.input_ids, self.processor.image_token_ids).any():
                 raise RowError("the text holds the model's image token, but the row has no image. Remove the token")
         limit = self.args.max_length or len(row)
         if image_end > limit:
-            return Encoded(None, 0, [IMAGE_CUT])
+            return Encoded([], [], {IMAGE_CUT: 1})
+        rows, counts = [row], {KEPT: 1}
         if len(row) > limit:
-            row = _cut(row, limit)
-            facts.append(CUT)
-        if not self._check_and_cast(row):
-            return Encoded(None, 0, [NO_TARGET])
-        row.columns = parsed.columns
-        content += self._digest_inputs(parsed, row)
-        return Encoded(row, digest(*content), [KEPT, *facts, *[IMAGES] * row.has_images])
+            if self.args.long_rows == "drop":
+                return Encoded([], [], {TOO_LONG: 1})
+            if self._splits(parsed) and not row.inputs:
+                rows, counts[SPLIT] = long_rows.split(row, limit, [] if parsed.tokens else self._prefix), 1
+            else:
+                rows = [long_rows.cut(row, limit)]
+                counts |= self._count_cut(parsed, len(row) + unread - limit)
+        if not (rows := list(filter(self._check_and_cast, rows))):
+            return Encoded([], [], {NO_TARGET: 1})
+        for piece in rows:
+            piece.columns = dict(parsed.columns)
+        counts[KEPT_TOKENS], counts[IMAGES] = sum(map(len, rows)), int(row.has_images)
+        counts[PIECES] = len(rows) if SPLIT in counts else 0
+        if not parsed.tokens:
+            counts[CHAT if parsed.messages else TEXT] = 1
+        digests = [digest(*content, *self._digest_inputs(parsed, piece)) for piece in rows]
+        return Encoded(rows, digests, counts, self._findings(parsed, [parsed]))
+
+    def _splits(self, parsed: ParsedRow) -> bool:
+        """A piece of a chat or a completion would lack its prompt, and a piece of a row with images its images."""
+        return self.args.long_rows == "split" and parsed.shape in ("text", "tokens") and not parsed.images
+
+    def _count_cut(self, parsed: ParsedRow, tokens: int) -> dict[str, int]:
+        if self.args.long_rows == "split":
+            problem = "only plain text and token rows without images can be split, so other long rows are cut"
+            parsed.findings.append(Finding(problem, f"by {tokens:,} tokens", "Raise max_length to keep them whole"))
+        return {CUT: 1, CUT_TOKENS: tokens}
+
+    def _findings(self, parsed: ParsedRow, sides: list[ParsedRow]) -> tuple[Finding, ...]:
+        if self._custom_loss or not (parsed.columns or parsed.system or parsed.pair):
+            return tuple(parsed.findings)
+        return (*unused_columns(parsed, sides), *parsed.findings)
 
     def _encode_pair(self, pair: ParsedRow, layout: RowSchema) -> Encoded:
         parsed_sides = parse_pair(pair.pair, layout.tags)
-        whole = self._tokenise_pair(parsed_sides)
-        chosen, rejected = sides = [_cut(side, self.args.max_length or len(side)) for side in whole]
+        whole, unread = self._tokenise_pair(parsed_sides, pair.findings)
+        chosen, rejected = sides = [long_rows.cut(side, self.args.max_length or len(side)) for side in whole]
+        lost = sum(map(len, whole)) + unread - sum(map(len, sides))
+        if lost and self.args.long_rows == "drop":
+            return Encoded([], [], {TOO_LONG: 1})
         if not all(map(self._check_and_cast, sides)):
-            return Encoded(None, 0, [NO_TARGET])
+            return Encoded([], [], {NO_TARGET: 1})
         content = digest(*map(self._digest_inputs, parsed_sides, sides))
+        counts = {KEPT: 1, KEPT_TOKENS: sum(map(len, sides)), CHAT if parsed_sides[0].messages else TEXT: 1}
+        if lost:
+            counts |= self._count_cut(pair, lost)
+        if "prompt" not in pair.pair and not parsed_sides[0].prompt_length:
+            detail = brief(parsed_sides[0].text)
+            pair.findings.append(Finding("chosen and rejected share no prompt", detail, "Add `prompt`"))
         chosen.rejected, chosen.columns = rejected, pair.columns
-        facts = [CUT] * (max(map(len, whole)) > len(chosen)) + [CHAT] * bool(parsed_sides[0].messages)
-        return Encoded(chosen, content, [KEPT, *facts])
+        pair.system = parsed_sides[0].system
+        return Encoded([chosen], [content], counts, self._findings(pair, parsed_sides))
 
-    def _tokenise_pair(self, sides: list[ParsedRow]) -> list[Row]:
-        """As in TRL, the targets start at the first token in which the prompt and the two sides differ."""
+    def _tokenise_pair(self, sides: list[ParsedRow], findings: list[Finding]) -> tuple[list[Row], int]:
+        """The uncut sides, and the estimate of their tokens that were not read. Adds to `findings`.
+
+        As in TRL, the targets start at the first token in which the prompt and the two sides differ.
+        """
         if self.tokenizer is None:
             raise RowError("the row is text, but the model has no tokenizer. Pass processing_class")
         first = sides[0]
         if first.messages:
             template, options = self.template("tools" in first.options), first.options | {"add_generation_prompt": True}
             prompt = template.render(first.messages[: first.prompt_length], options)
-            texts = [template.render(side.messages, side.options) for side in sides]
+            texts = [self._render(side, template) for side in sides]
+            for side, text in zip(sides, texts, strict=True):
+                findings += audit(side, template, text, Targets(side.prompt_length))
         else:
             prompt, end = first.text[: first.prompt_length], self.tokenizer.eos_token or ""
             texts = [side.text.removesuffix(end) + end for side in sides]
-        all_ids = [self._tokenise(text, [])[0] for text in (prompt, *texts)]
+        tokenised = [self._tokenise(text, [], findings) for text in (prompt, *texts)]
+        all_ids = [tokens.ids for tokens in tokenised]
         if not first.messages:
             all_ids = [np.r_[self._missing_prefix(ids), ids] for ids in all_ids]
         start = len(os.path.commonprefix([ids.tolist() for ids in all_ids]))  # noqa: RUF071 (tokens, not paths)
-        return [Row(ids, np.where(np.arange(len(ids)) < start, IGNORED, ids)) for ids in all_ids[1:]]
+        rows = [Row(ids, np.where(np.arange(len(ids)) < start, IGNORED, ids)) for ids in all_ids[1:]]
+        return rows, sum(tokens.unread for tokens in tokenised[1:])
+
+    def _render(self, chat: ParsedRow, template: ChatTemplate) -> str:
+        text = template.render(chat.messages, chat.options)
+        calls = any("tool_calls" in message for message in chat.messages)
+        if calls and not template.shows_calls and not self.args.allow_dropped_content:
+            raise RowError("the chat template leaves out tool calls. Choose one for tools with chat_template_path")
+        return text
 
     def _check_and_cast(self, row: Row) -> bool:
         """Check the row against the model, and cast it to int32. False if it has no target."""
@@ -228,15 +299,14 @@ class Encoder:
             return [parsed.messages, parsed.options, source, row.labels[row.labels != IGNORED]]
         return [row.input_ids, row.labels, row.inputs]
 
-    def _from_text(self, parsed: ParsedRow, opened: list[Any], facts: list[str]) -> tuple[Row, int]:
-        """The uncut row, and the number of tokens up to its last image's end. Adds to `facts`."""
+    def _from_text(self, parsed: ParsedRow, opened: list[Any]) -> tuple[Row, int, int]:
+        """The uncut row, the number of tokens up to its last image's end, and the estimate of those not read."""
         tokenizer = self.tokenizer
         from_start = self.args.completion_only_loss is False or not parsed.prompt_length
         ranges: Iterable[TextRange]
         if parsed.messages:
             template = self.template("tools" in parsed.options)
-            text = template.render(parsed.messages, parsed.options)
-            facts += [CHAT, *(UNUSED + key for key in template.unused_reasoning(parsed.messages))]
+            text = self._render(parsed, template)
             first = 0 if from_start else parsed.prompt_length
             ranges = template.replies(parsed.messages, parsed.options, text, first)
             if not self.args.assistant_only_loss:
@@ -246,19 +316,15 @@ class Encoder:
             if text.strip() and tokenizer.eos_token and not text.endswith(tokenizer.eos_token):
                 text += tokenizer.eos_token
             ranges = [(0 if from_start else parsed.prompt_length, len(text))] if text.strip() else []
-        ids, offsets, replaced = self._tokenise(text, opened)
-        targets = np.zeros(len(ids), bool)
-        last = offsets[min(self.args.max_length or len(ids), len(ids)) - 1, 1] if len(ids) else 0
-        for span in ranges:
-            start, end = (_after_expansion(place, replaced) for place in span)
-            if start > last:
-                break
-            inside = (offsets[:, 1] > start) & (offsets[:, 0] < end)
-            # A header token that swallows the spaces after it reaches into the reply without being part of it.
-            if not replaced and inside.any():
-                begin, finish = offsets[index := inside.argmax()]
-                inside[index] = not text[begin:start].strip() or bool(text[start:finish].strip())
-            targets |= inside
+        ids, offsets, replaced, unread = tokens = self._tokenise(
+            text, opened, parsed.findings, whole=self._splits(parsed)
+        )
+        targets, reached, limit = mark_targets(
+            text, tokens, ranges, None if self._splits(parsed) else self.args.max_length
+        )
+        if parsed.messages:
+            replies = reached if self.args.assistant_only_loss else None
+            parsed.findings += audit(parsed, template, text, Targets(first, replies, limit))
         image_end = 0
         for start, end in (replacement["new_span"] for replacement in replaced):
             places = np.flatnonzero((offsets[:, 1] > start) & (offsets[:, 0] < end))
@@ -268,7 +334,7 @@ class Encoder:
             prefix = self._missing_prefix(ids)
             ids, labels = np.r_[prefix, ids], np.r_[np.full_like(prefix, IGNORED), labels]
             image_end += len(prefix)
-        return Row(ids, labels), image_end
+        return Row(ids, labels), image_end, unread
 
     def _missing_prefix(self, ids: np.ndarray) -> np.ndarray:
         """The special tokens, such as BOS, that a plain text still needs in front. A chat template writes its own."""
@@ -279,8 +345,15 @@ class Encoder:
         encoded = self.tokenizer("a", return_special_tokens_mask=True)
         return encoded["input_ids"][: len(list(itertools.takewhile(bool, encoded["special_tokens_mask"])))]
 
-    def _tokenise(self, text: str, opened: list[Any]) -> tuple[np.ndarray, np.ndarray, list[dict[str, Any]]]:
-        """Token ids, their ranges in the text, and the processor's record of the image placeholders it expanded."""
+    @functools.cached_property
+    def _unknown_id(self) -> int | None:
+        return self.tokenizer.unk_token_id if self.tokenizer.unk_token else None
+
+    def _tokenise(self, text: str, opened: list[Any], findings: list[Finding], *, whole: bool = False) -> Tokens:
+        """Unless `whole` is set, a long text is read only until it is certain to exceed max_length."""
+        if not self._has_vocabulary:
+            check_vocabulary(self.tokenizer)
+            self._has_vocabulary = True
         if len(text) > MAX_ROW_CHARACTERS:
             raise RowError(f"the row is longer than {MAX_ROW_CHARACTERS:,} characters. Split it into shorter rows")
         try:
@@ -289,22 +362,20 @@ class Encoder:
             raise RowError(f"the text holds half a character, {text[error.start]!a}. Remove it") from None
         if opened or (self._takes_images and self.processor.image_token in text):
             ids, offsets, replaced = images.expand(self.processor, text, opened)
-            return np.array(ids, np.int64), offsets, replaced
-        enough = (self.args.max_length or len(text)) + _MARGIN_TOKENS
+            return Tokens(np.array(ids, np.int64), offsets, replaced)
+        enough = (len(text) if whole else self.args.max_length or len(text)) + _MARGIN_TOKENS
         for part in (text[: enough * _CHARACTERS_PER_TOKEN], text):
             encoded = self.tokenizer(part, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
             if len(part) == len(text) or len(encoded["input_ids"]) > enough:
                 break
         if "offset_mapping" not in encoded:
             raise RowError("the tokenizer does not tell where its tokens lie. Use a tokenizer.json, or give input_ids")
-        return np.array(encoded["input_ids"], np.int64), np.array(encoded["offset_mapping"]).reshape(-1, 2), []
-
-
-def _after_expansion(place: int, replaced: list[dict[str, Any]]) -> int:
-    """An offset in the text, as it is once the images' placeholders have been expanded."""
-    return place + next((r["new_span"][1] - r["span"][1] for r in reversed(replaced) if r["span"][1] <= place), 0)
-
-
-def _cut(row: Row, length: int) -> Row:
-    inputs = {name: value[:length] if name in TOKEN_TYPES else value for name, value in row.inputs.items()}
-    return Row(row.input_ids[:length], row.labels[:length], row.images, inputs)
+        ids, offsets = encoded["input_ids"], encoded["offset_mapping"]
+        if self._unknown_id is not None and self._unknown_id in ids and self.tokenizer.unk_token not in text:
+            detail = brief(text[slice(*offsets[ids.index(self._unknown_id)])])
+            problem = f"the tokenizer has no token for some of the text, which becomes {self.tokenizer.unk_token}"
+            findings.append(Finding(problem, detail, "Remove it, or use a model that knows it"))
+        unread = len(ids) * (len(text) - len(part)) // max(len(part), 1)
+        # Flattened first, since NumPy is slow to read a list of pairs.
+        flat = np.fromiter(itertools.chain.from_iterable(offsets), np.int64, 2 * len(ids))
+        return Tokens(np.array(ids, np.int64), flat.reshape(-1, 2), [], unread)

@@ -12,18 +12,25 @@ import zlib
 from collections.abc import Callable, Iterator
 from lzma import LZMAError
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import fsspec
 
-from horizon.data.row import MAX_ROW_CHARACTERS, Record, brief, first_line
+from horizon.data.row import MAX_ROW_CHARACTERS, Finding, Record, brief, first_line
 from horizon.errors import UsageError
 
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 _SPACE = re.compile(r"\s*")
 _TOO_LONG = f"the row is longer than {MAX_ROW_CHARACTERS:,} characters"
 
-NumberedRows = Iterator[tuple[int, Any]]
+
+class _NumberedRow(NamedTuple):
+    line: int
+    values: Any
+    findings: tuple[Finding, ...] = ()
+
+
+NumberedRows = Iterator[_NumberedRow]
 
 
 def kind_of(path: Path) -> str:
@@ -34,8 +41,9 @@ def kind_of(path: Path) -> str:
 
 def read_file(path: Path) -> Iterator[Record]:
     folder = str(path.parent.absolute())
-    for line, values in READERS[kind_of(path)](path):
-        yield Record(values, f"{path}, line {line}", folder)
+    reader = READERS[kind_of(path)]
+    for line, values, findings in reader(path):
+        yield Record(values, f"{path}, line {line}", folder, from_csv=reader is _read_csv, findings=findings)
 
 
 def _lines(path: Path, limit: int = MAX_ROW_CHARACTERS) -> Iterator[str]:
@@ -69,7 +77,7 @@ def _read_json_lines(path: Path) -> NumberedRows:
         # Files joined with `cat` carry their byte-order marks along.
         if line := line.lstrip("\ufeff").strip():
             try:
-                yield number, json.loads(line)
+                yield _NumberedRow(number, json.loads(line))
             except (ValueError, RecursionError) as error:
                 fix = "Write one whole object on each line, or name the file .json if it holds one array."
                 raise _bad_json(path, number, error, fix) from None
@@ -94,7 +102,7 @@ def _read_json(path: Path) -> NumberedRows:
             values, end = decode(text, position)
             if end - position > MAX_ROW_CHARACTERS:
                 raise UsageError(f"{path}, line {line}: {_TOO_LONG}. Split it into shorter rows.")
-            yield line, values
+            yield _NumberedRow(line, values)
             position = skip(end)
             if in_array and not text.startswith("]", position):
                 if not text.startswith(",", position):
@@ -122,7 +130,10 @@ def _read_csv(path: Path) -> NumberedRows:
     separator = max("\t,;" if kind_of(path) == ".tsv" else ",;\t|", key=header.count)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     spaced = f"{separator} " in header
-    reader = csv.reader(itertools.chain([header], lines), delimiter=separator, skipinitialspace=spaced, strict=True)
+    # Many programs write tabs between values and never quote them. One that quotes its header surely does.
+    may_be_unquoted = separator == "\t" and '"' not in header
+    lines, written = itertools.tee(itertools.chain([header], lines))
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
     line = skipped + 1
     try:
         names = [name.strip() for name in next(reader)]
@@ -130,14 +141,18 @@ def _read_csv(path: Path) -> NumberedRows:
             raise UsageError(f"{path}, line {line}: two columns are named {brief(repeated[0])}. Rename one.")
         width = max(index for index, name in enumerate(names, 1) if name or index == 1)
         line = skipped + reader.line_num + 1
+        list(itertools.islice(written, reader.line_num))
         for cells in reader:
+            row_lines = list(itertools.islice(written, skipped + reader.line_num + 1 - line))
             if any(cell.strip() for cell in cells) and [cell.strip() for cell in cells] != names:
                 if len(cells) < width or any(cell.strip() for cell in cells[width:]):
                     raise UsageError(
                         f"{path}, line {line}: {len(cells)} values under a header of {width} ({brief(names[:width])}). "
                         f"Start the file with its header, and put quotes around text that holds {separator!r}."
                     )
-                yield line, {name: cell for name, cell in zip(names, cells, strict=False) if name}
+                findings = _check_quotes(f"{path}, line {line}", row_lines, cells) if may_be_unquoted else ()
+                values = {name: cell for name, cell in zip(names, cells, strict=False) if name}
+                yield _NumberedRow(line, values, findings)
             line = skipped + reader.line_num + 1
     except csv.Error as error:
         raise UsageError(
@@ -145,10 +160,25 @@ def _read_csv(path: Path) -> NumberedRows:
         ) from None
 
 
+def _check_quotes(where: str, lines: list[str], cells: list[str]) -> tuple[Finding, ...]:
+    """Look for quote marks in a row of a TSV file that may be text, although they were read as CSV quoting."""
+    fields = [line.rstrip("\n").split("\t") for line in lines if line.strip()]
+    fix = 'To keep a quote mark, write the value as """text""", or use JSONL'
+    if len(fields) > 1 and len(cells) > 1 and all(len(each) == len(cells) and each[0].strip() for each in fields):
+        raise UsageError(
+            f"{where}: a quote opens here and joins {len(fields)} lines that each look like a row. "
+            f"{fix}. If they are one row, put quotes around the header's names."
+        )
+    quoted = {field.strip() for each in fields for field in each}
+    needless = [cell for cell in cells if cell and '"' not in cell and f'"{cell}"' in quoted]
+    problem = "the quote marks around a value are read as CSV quoting, and removed"
+    return tuple(Finding(problem, brief(f'"{cell}"'), fix) for cell in needless[:1])
+
+
 def _read_text(path: Path) -> NumberedRows:
     for number, line in enumerate(_lines(path), 1):
         if line.strip():
-            yield number, {"text": line.removesuffix("\n")}
+            yield _NumberedRow(number, {"text": line.removesuffix("\n")})
 
 
 READERS: dict[str, Callable[[Path], NumberedRows]] = {

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections import Counter
+import resource
 from typing import Any
 
 import numpy as np
@@ -11,16 +11,20 @@ from horizon.config import DatasetSpec, TrainingArguments
 from horizon.data import cache
 from horizon.data.batch import Batch
 from horizon.data.collate import Collator, join, with_collator
-from horizon.data.encode import CHAT, CUT, IMAGE_CUT, IMAGES, KEPT, NO_TARGET, UNUSED, Encoder
+from horizon.data.encode import Encoder
 from horizon.data.processor import configure
 from horizon.data.row import Row
-from horizon.data.rowsets import WINDOW_ROWS, Rows, RowStream, weighted
+from horizon.data.rowsets import Rows, RowStream, tallied, weighted
 from horizon.data.sources import DataSource, from_python, from_spec
+from horizon.data.tally import CHAT, IMAGES, TEXT, report, report_losses
 from horizon.errors import UsageError
+from horizon.store.machine import available_host_bytes
 
 logger = logging.getLogger(__name__)
 
 _MOST_ROWS = 2**31
+_BYTES_PER_ROW = 56
+"""What each use of a row takes in the indices of `Rows` and of the loader, at their peak."""
 
 
 class Data:
@@ -31,6 +35,7 @@ class Data:
         self.pad_id = _pad_id(encoder)
         self.train: Rows | RowStream | None = None
         self.eval: Rows | None = None
+        self._reported: set[str] = set()
 
     @property
     def fingerprint(self) -> str:
@@ -48,12 +53,12 @@ class Data:
 
     @property
     def has_images(self) -> bool:
-        return any(rows.facts[IMAGES] for rows in self.sets)
+        return any(rows.counts[IMAGES] for rows in self.sets)
 
     @property
     def stop_token_ids(self) -> list[int]:
         """The tokens that end the assistant's turn, if the training rows hold chats."""
-        if self.train is None or not self.train.facts[CHAT]:
+        if self.train is None or not self.train.counts[CHAT]:
             return []
         ends = [self._encoder.tokenizer.encode(end, add_special_tokens=False) for end in self._encoder.template().ends]
         return list(dict.fromkeys(ids[0] for ids in ends if len(ids) == 1))
@@ -63,9 +68,11 @@ class Data:
         return self._stored([from_python(dataset, "eval_dataset")], "Evaluation")[0]
 
     def encode(self, dataset: Any) -> list[Row | None]:
-        """Every row in its place, with None for one that training would drop."""
+        """Every row in its place, with None for one that training would drop. Of a split row, the first piece."""
         source = from_python(dataset, "rows")
-        return [self._encoder(record, source.layout).row for record in source.records()]
+        rows = [self._encoder(record, source.layout) for record in source.records()]
+        report_losses("The rows to score", tallied(rows), self._args, self._reported)
+        return [encoded.rows[0] if encoded.rows else None for encoded in rows]
 
     def collate(self, rows: list[Row], *, flat: bool = False, keep_mask: bool = False) -> Batch:
         """One batch of these rows. A user's collator decides its form itself."""
@@ -88,9 +95,8 @@ class Data:
     ) -> tuple[Rows, Rows | None]:
         parts = [cache.load(source, self._encoder) for source in sources]
         for source, part in zip(sources, parts, strict=True):
-            _report(f"{purpose} rows of {source.label}", part.facts, self._args)
-            if len(part.lengths) * source.weight > _MOST_ROWS:
-                raise UsageError(f"The weight of {source.label} makes over {_MOST_ROWS:,} rows of it. Lower it.")
+            report(f"{purpose} rows of {source.label}", part.tally, self._args)
+        _check_weights(sources, [len(part.lengths) for part in parts])
         generator = np.random.default_rng(self._args.seed if self._args.data_seed is None else self._args.data_seed)
         sizes = [len(part.lengths) for part in parts]
         held = np.zeros(sum(sizes), bool)
@@ -118,9 +124,10 @@ class Data:
                 head.weight, head.sized = 1.0, False  # Caching them would read the whole file.
             evaluation = self._stored(heads, "Evaluation")[0]
             sources = [source.narrowed(share, None) for source in sources]
-        stream = RowStream(sources, self._encoder, shuffled=shuffled)
-        _report(f"The stream's first rows (up to {WINDOW_ROWS:,})", stream.facts, self._args)
-        return stream, evaluation
+        for source in sources:
+            if source.weight > _MOST_ROWS:
+                raise _too_heavy(source, f"over {_MOST_ROWS:,} rows of it")
+        return RowStream(sources, self._encoder, shuffled=shuffled), evaluation
 
 
 def prepare(
@@ -130,8 +137,13 @@ def prepare(
     train_dataset: Any = None,
     eval_dataset: Any = None,
     data_collator: Collator | None = None,
+    *,
+    custom_loss: bool = False,
 ) -> Data:
-    """Read, check and tokenise a run's data. Python data sets take the place of those that `args` names."""
+    """Read, check and tokenise a run's data. Python data sets take the place of those that `args` names.
+
+    A `custom_loss` is given each row's other columns, so none of them is then reported as unused.
+    """
     if args.packing and (data_collator is not None or args.max_length is None):
         cause = "max_length" if data_collator is None else "Horizon's own collator"
         raise UsageError(
@@ -155,7 +167,7 @@ def prepare(
     if training and args.eval_strategy != "no" and not evaluation and not held_out:
         raise UsageError("eval_strategy is set, but there is no evaluation data. Set eval_split or eval_datasets.")
     configure(args, processor)
-    data = Data(Encoder(args, processor, config, raw=data_collator is not None), data_collator)
+    data = Data(Encoder(args, processor, config, raw=data_collator is not None, custom_loss=custom_loss), data_collator)
     if training and (args.streaming or not training[0].sized):
         if args.max_steps <= 0:
             raise UsageError("A stream's length is unknown, so epochs cannot be counted. Set max_steps.")
@@ -165,37 +177,51 @@ def prepare(
         data.train, data.eval = data._stored(training, "Training", held_out)
     if evaluation:
         data.eval = data._stored(evaluation, "Evaluation")[0]
-    if data.train is not None and data.train.facts[CHAT]:
-        if args.assistant_only_loss and args.stage != "dpo":
+    if data.train is not None:
+        if data.train.counts[CHAT] and args.assistant_only_loss and args.stage != "dpo":
             logger.info("Only the assistant's tokens are trained on. Set assistant_only_loss: false to train on all.")
-        if not data._encoder.template().ends_last_turn:
-            logger.warning(
-                "The chat template puts no token after the last reply, so the model does not learn to stop there. "
-                "To teach it, give a template that does with chat_template_path."
-            )
+        _check_stopping(data.train, data._encoder)
     return data
 
 
-def counts(facts: Counter[str], args: TrainingArguments) -> str:
-    reasons = ", ".join(f"{facts[reason]:,} {reason}" for reason in (NO_TARGET, IMAGE_CUT) if facts[reason])
-    limit = f" to max_length {args.max_length:,}" if facts[CUT] else ""
-    dropped = f"{facts[NO_TARGET] + facts[IMAGE_CUT]:,} dropped" + (f" ({reasons})" if reasons else "")
-    return f"{facts[KEPT]:,} kept, {facts[CUT]:,} of them cut{limit}, {dropped}"
-
-
-def _report(subject: str, facts: Counter[str], args: TrainingArguments) -> None:
-    if not facts:
-        raise UsageError(f"{subject}: there are none. Check the data, and any split or eval_split.")
-    if not facts[KEPT]:
-        raise UsageError(
-            f"{subject}: no rows are left; {counts(facts, args)}. "
-            f"Raise max_length (now {args.max_length}), or check that the rows have replies or labels."
+def _check_stopping(rows: Rows | RowStream, encoder: Encoder) -> None:
+    """Warn if the rows teach no token at which generation could stop."""
+    tokenizer = encoder.tokenizer
+    if rows.counts[TEXT] and not tokenizer.eos_token:
+        logger.warning("The tokenizer has no EOS token, so the model does not learn to end a text. Set eos_token.")
+    if not rows.counts[CHAT]:
+        return
+    template = encoder.template()
+    if not template.ends_last_turn:
+        logger.warning(
+            "The chat template puts no token after the last reply, so the model does not learn to stop there. "
+            "To teach it, give a template that does with chat_template_path."
         )
-    logger.info("%s: %s.", subject, counts(facts, args))
-    for fact, count in facts.items():
-        if fact.startswith(UNUSED):
-            key = fact.removeprefix(UNUSED)
-            logger.warning("%s: %s have `%s`, which the chat template leaves out.", subject, f"{count:,}", key)
+    for end in template.ends:
+        if (count := len(tokenizer.encode(end, add_special_tokens=False))) != 1:
+            logger.warning(
+                "The chat template ends a turn with %s, which is not one token of this tokenizer but %d, so generation "
+                "cannot stop at it. Set chat_template_path to a template that was made for this model.",
+                *(end, count),
+            )
+
+
+def _check_weights(sources: list[DataSource], sizes: list[int]) -> None:
+    """Refuse weights whose repeats could not even be listed."""
+    repeats = [size * max(source.weight - 1, 0) for source, size in zip(sources, sizes, strict=True)]
+    heaviest = sources[repeats.index(max(repeats))]
+    if sum(sizes) + sum(repeats) > _MOST_ROWS:
+        raise _too_heavy(heaviest, f"over {_MOST_ROWS:,} rows of it")
+    address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
+    room_bytes = min(available_host_bytes(), math.inf if address_space == resource.RLIM_INFINITY else address_space)
+    if (needed_bytes := sum(repeats) * _BYTES_PER_ROW) > room_bytes:
+        raise _too_heavy(
+            heaviest, f"{sum(repeats):,.0f} repeats, whose order alone takes {needed_bytes / 2**30:.1f} GiB"
+        )
+
+
+def _too_heavy(source: DataSource, result: str) -> UsageError:
+    return UsageError(f"The weight of {source.label} makes {result}. Lower it.")
 
 
 def _pad_id(encoder: Encoder) -> int:

@@ -6,9 +6,9 @@ from typing import Any
 
 from horizon.config import TrainingArguments
 from horizon.data.batch import IGNORED
-from horizon.data.prepare import counts
 from horizon.data.row import Row
 from horizon.data.rowsets import Rows, RowStream
+from horizon.data.tally import summary
 
 _OPEN, _CLOSE = "[[", "]]"
 # Control characters would be obeyed by the terminal, and the others reorder the text around them.
@@ -27,7 +27,7 @@ def preview(args: TrainingArguments, processor: Any, rows: Rows | RowStream, cou
             print(f"\n--- {title}: {len(document):,} tokens, {int((document.labels != IGNORED).sum()):,} trained ---")
             print(_UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], _bracketed(document, tokenizer)))
     subject = "Rows" if isinstance(rows, Rows) else "The stream's first rows"
-    print(f"\n{subject}: {counts(rows.facts, args)}.")
+    print(f"\n{subject}: {summary(rows.counts, args)}.")
     if isinstance(rows, Rows) and args.stage == "dpo":
         print(f"Training on {len(rows):,} pairs; the longest side has {rows.lengths.max():,} tokens.")
     elif isinstance(rows, Rows):

@@ -1,4 +1,4 @@
-"""Giving the tokenizer or processor the chat template and the special tokens that a recipe names."""
+"""Readying the tokenizer or processor: the chat template and special tokens that a recipe names, and its vocabulary."""
 
 import os
 from pathlib import Path
@@ -26,6 +26,20 @@ def configure(args: TrainingArguments, processor: Any) -> None:
             setattr(tokenizer, name, value)
         else:
             raise UsageError(f"{name} is {brief(value)}, which is not a token of this model. Choose one that is.")
+
+
+def check_vocabulary(tokenizer: Any) -> None:
+    """Refuse a tokenizer of special tokens alone, which transformers builds when the vocabulary's file is missing."""
+    ids = tokenizer.encode("Hello there 123", add_special_tokens=False)
+    if tokenizer.decode(ids, skip_special_tokens=True).strip():
+        return
+    words = tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys() - set(tokenizer.all_special_tokens)
+    if not any(character.isalnum() for word in words for character in word):
+        others = " and ".join(name for name in tokenizer.vocab_files_names.values() if name != "tokenizer.json")
+        raise UsageError(
+            f"The tokenizer of {tokenizer.name_or_path or 'the model'} has no vocabulary, so every word would vanish. "
+            f"Restore its missing tokenizer.json{f' (or {others})' if others else ''}."
+        )
 
 
 def _read_template(name: str) -> str:

@@ -19,6 +19,17 @@ class RowError(Exception):
     """What is wrong with one row. The code that knows the row's file and line turns it into a `UsageError`."""
 
 
+class Finding(NamedTuple):
+    """Something in one row that is lost or changed on its way to the model."""
+
+    problem: str
+    """Rows with the same problem are counted and reported together."""
+    detail: str
+    fix: str
+    refuses: bool = False
+    """Whether it stops the run, unless `allow_dropped_content` is set."""
+
+
 class Record(NamedTuple):
     """A row as the user wrote it."""
 
@@ -29,6 +40,10 @@ class Record(NamedTuple):
     """Where relative image paths are looked up first."""
     from_arrow: bool = False
     """Arrow gives every object the keys of all rows, so a null in such a row may never have been written."""
+    from_csv: bool = False
+    """Every value of such a row is text, so a list of messages can only be written as text too."""
+    findings: tuple[Finding, ...] = ()
+    """What the file's reader noticed."""
 
 
 @dataclass(eq=False)

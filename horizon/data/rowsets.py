@@ -8,10 +8,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from horizon.data.cache import Cached, Held
-from horizon.data.encode import Encoder
+from horizon.data.encode import Encoded, Encoder
 from horizon.data.row import Record, Row, digest
 from horizon.data.shapes import RowSchema
 from horizon.data.sources import DataSource
+from horizon.data.tally import Tally, report, report_losses
 
 WINDOW_ROWS = 1000
 """A stream is shuffled and packed this many rows at a time."""
@@ -25,7 +26,7 @@ class Rows:
         self._parts, self._picks = parts, picks
         self._starts = np.cumsum([0, *map(len, picks)])
         self.lengths = np.concatenate([part.lengths[pick] for part, pick in zip(parts, picks, strict=True)])
-        self.facts: Counter[str] = sum((part.facts for part in parts), Counter())
+        self.counts: Counter[str] = sum((part.tally.counts for part in parts), Counter())
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -52,11 +53,14 @@ class RowStream:
         self.shuffled = shuffled
         # The first window stands for the rest: it is checked now, and is all that the counts and fingerprint see.
         first = [encoder(*item) for item in itertools.islice(self._records(0), WINDOW_ROWS)]
-        self.facts = Counter(fact for encoded in first for fact in encoded.facts)
-        self.first_rows = [encoded.row for encoded in first if encoded.row is not None]
+        tally = tallied(first)
+        self.counts = tally.counts
+        self._reported = report(f"The stream's first rows (up to {WINDOW_ROWS:,})", tally, encoder.args)
+        self.first_rows = [row for encoded in first for row in encoded.rows]
         self.lengths = np.array([len(row) for row in self.first_rows], np.int32)
         sizes = [file.stat().st_size for source in sources for file in source.files]
-        self.fingerprint = f"{digest([encoded.digest for encoded in first], sizes):016x}"
+        digests = [each for encoded in first for each in encoded.digests or [0]]
+        self.fingerprint = f"{digest(digests, sizes):016x}"
 
     def __iter__(self) -> Iterator[Row]:
         return itertools.chain.from_iterable(self.windows(0, 0))
@@ -64,8 +68,12 @@ class RowStream:
     def windows(self, epoch: int, first: int) -> Iterator[list[Row]]:
         """The rows before window `first` are read again, but not tokenised."""
         records = itertools.islice(self._records(epoch), first * WINDOW_ROWS, None)
-        while rows := [self._encoder(*item).row for item in itertools.islice(records, WINDOW_ROWS)]:
-            yield [row for row in rows if row is not None]
+        for start in itertools.count(first * WINDOW_ROWS, WINDOW_ROWS):
+            if not (window := [self._encoder(*item) for item in itertools.islice(records, WINDOW_ROWS)]):
+                return
+            subject = f"The stream's rows {start + 1:,} to {start + len(window):,}"
+            report_losses(subject, tallied(window), self._encoder.args, self._reported)
+            yield [row for encoded in window for row in encoded.rows]
 
     def _records(self, epoch: int) -> Iterator[tuple[Record, RowSchema]]:
         """One row from each source in turn, as many times as its weight says, until all have run out."""
@@ -75,6 +83,13 @@ class RowStream:
                 if record is not None:
                     times = math.ceil((index + 1) * source.weight) - math.ceil(index * source.weight)
                     yield from itertools.repeat((record, source.layout), times)
+
+
+def tallied(rows: list[Encoded]) -> Tally:
+    tally = Tally()
+    for encoded in rows:
+        tally.add(encoded.counts, encoded.findings, encoded.where)
+    return tally
 
 
 def weighted(picks: np.ndarray, weight: float, generator: np.random.Generator) -> np.ndarray:

@@ -1,14 +1,16 @@
 """The shapes that rows come in, each reduced to a chat, a text or token ids."""
 
+import ast
 import itertools
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from horizon.data.row import MAX_MESSAGES, TOKEN_TYPES, Record, RowError, brief
+from horizon.data.row import MAX_MESSAGES, TOKEN_TYPES, Finding, Record, RowError, brief
 from horizon.errors import UsageError
 
 IMAGE_INPUTS = ("pixel_values", "image_grid_thw", "image_sizes")
@@ -24,7 +26,13 @@ _SHAPES = {
     "text": (("text",), ("images", "image")),
     "pair": (("chosen", "rejected"), ("prompt", *_CHAT_EXTRAS)),
 }
-_COLUMNS = sorted({name for shape in _SHAPES.values() for names in shape for name in names})
+COLUMNS = tuple(sorted({name for shape in _SHAPES.values() for names in shape for name in names}))
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+TRAIN_FLAGS = ("weight", "train", "training", "loss")
+"""With 0 or false, these keep a reply out of the loss in OpenAI's, Axolotl's and ms-swift's data."""
+_FLAG_VALUES = dict.fromkeys(("1", "1.0", "true", "yes"), True) | dict.fromkeys(("0", "0.0", "false", "no"), False)
+_WRITTEN_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value)["']\s*:""", re.IGNORECASE)
+_ROLE_KEY = re.compile(r"""["'](role|from)["']\s*:\s*["'](\w+)["']""", re.IGNORECASE)
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "function_call")},
     **dict.fromkeys(("gpt", "model"), "assistant"),
@@ -32,6 +40,7 @@ _ROLES = {
     "human": "user",
 }
 _IMAGE_TAG = "<image>"
+_OTHER_ARGUMENTS = ("parameters", "params", "args", "input", "argument", "arguements")
 
 Message = dict[str, Any]
 
@@ -46,10 +55,10 @@ class RowSchema:
     """The data set's own words for `role`, `content` and each role."""
 
     def __post_init__(self) -> None:
-        if unknown := sorted(set(self.columns) - set(_COLUMNS)):
+        if unknown := sorted(set(self.columns) - set(COLUMNS)):
             raise UsageError(
                 f"columns maps {brief(unknown[0])}, which is not one of Horizon's names. "
-                f"Write `name: your_column`, with a name from: {', '.join(_COLUMNS)}."
+                f"Write `name: your_column`, with a name from: {', '.join(COLUMNS)}."
             )
 
 
@@ -68,6 +77,13 @@ class ParsedRow:
     """For the chat template: `tools` and the row's `chat_template_kwargs`."""
     images: list[Any] = field(default_factory=list)
     columns: dict[str, Any] = field(default_factory=dict)
+    """The columns that the shape does not read."""
+    shape: str = ""
+    required_columns: list[Any] = field(default_factory=list)
+    """The row's own names for the columns that its shape needs."""
+    system: Any = None
+    """The `system` column, if the messages have a system message of their own."""
+    findings: list[Finding] = field(default_factory=list)
 
 
 def parse_row(record: Record, layout: RowSchema, text_field: str) -> ParsedRow:
@@ -89,12 +105,20 @@ def parse_row(record: Record, layout: RowSchema, text_field: str) -> ParsedRow:
             raise RowError(f"{brief(keys.get(name, name))} has no value. Fill it in, or remove the row")
     used = {keys[name] for name in row}
     row = {name: value for name, value in row.items() if value is not None}
-    parsed = ParsedRow(columns={key: value for key, value in values.items() if key not in used})
+    parsed = ParsedRow(columns={key: value for key, value in values.items() if key not in used}, shape=shape)
+    parsed.required_columns, parsed.findings = [keys[name] for name in required], list(record.findings)
     if shape == "tokens":
         parsed.tokens = {name: _from_json(value, name) for name, value in row.items()}
         return parsed
     if record.from_arrow:
         row = _without_nulls(row)
+    for name in ("prompt", "completion", "chosen", "rejected", "text"):
+        if _is_written_chat(value := row.get(name, "")):
+            if record.from_csv and name != "text":
+                row[name] = _written_messages(value, name)
+            else:
+                problem = f"`{keys[name]}` holds messages written as text, which are trained with their brackets"
+                parsed.findings.append(Finding(problem, brief(value), "To train on a chat, give a list of messages"))
     images = _listed_images(row)
     if shape == "pair":
         parsed.pair = row | {"images": images}
@@ -140,6 +164,30 @@ def _detect_shape(values: Mapping[Any, Any], keys: dict[str, Any], layout: RowSc
 
 def _is_chat(row: dict[str, Any]) -> bool:
     return "system" in row or "tools" in row or isinstance(row["prompt"], list) or isinstance(row["completion"], list)
+
+
+def _is_written_chat(value: Any) -> bool:
+    if not isinstance(value, str) or not _WRITTEN_MESSAGES.match(value):
+        return False
+    return any(role.lower() in _ROLES for _, role in _ROLE_KEY.findall(value))
+
+
+def _written_messages(text: str, name: str) -> list[Any]:
+    """Messages as JSON, or as Python prints them, which is what pandas writes."""
+    try:
+        value = ast.literal_eval(text.strip()) if text.lstrip("[{ \n").startswith("'") else json.loads(text)
+    except (ValueError, SyntaxError, TypeError):
+        raise RowError(f"{name} is the text {brief(text)}, which is not JSON. Write a list of messages") from None
+    return value if isinstance(value, list) else [value]
+
+
+def as_flag(value: Any) -> bool | None:
+    """A yes or no in any usual spelling. None for any other value."""
+    return _FLAG_VALUES.get(str(value).strip().lower())
+
+
+def is_trained(reply: Message) -> bool:
+    return all(as_flag(reply[flag]) for flag in TRAIN_FLAGS if flag in reply)
 
 
 def _names(values: Mapping[Any, Any]) -> str:
@@ -207,6 +255,8 @@ def _parse_chat(parsed: ParsedRow, shape: str, row: dict[str, Any], tags: dict[s
     if row.get("system") and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": as_text(row["system"], "system")})
         parsed.prompt_length += bool(parsed.prompt_length)
+    else:
+        parsed.system = row.get("system")
     options = _from_json(row.get("chat_template_kwargs", {}), "chat_template_kwargs") or {}
     if not isinstance(options, Mapping):
         raise RowError(f"chat_template_kwargs is {brief(options)}. Write an object")
@@ -235,7 +285,15 @@ def _parse_message(given: Any, number: int, tags: dict[str, str]) -> Message:
         calls = _from_json(content, name)
         role, content, message["tool_calls"] = "assistant", "", calls if isinstance(calls, list) else [calls]
     elif "function_call" in message:
+        if len(_as_list(message.get("tool_calls", []), f"tool_calls of {name}")) > 1:
+            raise RowError(f"{name} has both function_call and tool_calls. Put all its calls in tool_calls")
         message["tool_calls"] = [message.pop("function_call")]
+    for flag in TRAIN_FLAGS:
+        if flag in message and role == "assistant" and as_flag(message[flag]) is None:
+            raise RowError(
+                f"`{flag}` of {name} is {brief(message[flag])}, but a reply's {flag} is 0 or 1 (false or true). "
+                "Write one of those"
+            )
     if calls := _as_list(message.pop("tool_calls", []), f"tool_calls of {name}"):
         message["tool_calls"] = [_parse_tool_call(call, name) for call in calls]
     elif content_key is None:
@@ -255,6 +313,8 @@ def _parse_tool_call(call: Any, name: str) -> dict[str, Any]:
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise RowError(f'a tool call in {name} has no name. Write it as {{"name": ..., "arguments": ...}}')
     arguments = _from_json(function.get("arguments"), f"`arguments` in {name}") or {}
+    if not arguments and (key := next((key for key in _OTHER_ARGUMENTS if function.get(key)), None)):
+        raise RowError(f"a tool call in {name} has `{key}`, which is not read. Rename it `arguments`")
     outer = call if function is not call else {key: call[key] for key in ("id",) if key in call}
     return {"type": "function", **outer, "function": {"name": function["name"], "arguments": arguments}}
 

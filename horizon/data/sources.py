@@ -20,7 +20,7 @@ from huggingface_hub.errors import RepositoryNotFoundError
 from horizon.config import DatasetSpec
 from horizon.data.catalog import CATALOG, look_up
 from horizon.data.files import READERS, kind_of, read_file
-from horizon.data.row import Record, brief, first_line
+from horizon.data.row import Record, brief, digest, first_line
 from horizon.data.shapes import RowSchema
 from horizon.errors import UsageError
 
@@ -70,17 +70,38 @@ class DataSource:
     def identity(self) -> str | None:
         """A digest that changes whenever the rows do. None for rows in memory, which are not cached."""
         if self.table is not None:
-            return str(self.table._fingerprint)
-        hasher = xxhash.xxh3_128()
-        for path in self.files:
-            hasher.update(os.fsencode(path.absolute()))
-            try:
-                with path.open("rb") as file:
-                    while block := file.read(1 << 20):
-                        hasher.update(block)
-            except OSError as error:
-                raise UsageError(f"{path} cannot be read: {error.strerror}. Check the file.") from None
-        return hasher.hexdigest() if self.files else None
+            arrow_files = [Path(file["filename"]) for file in self.table.cache_files]
+            return f"{self.table._fingerprint} {_stamp(arrow_files)}"
+        return _data_checksum(self.files) if self.files else None
+
+
+def checksum(files: list[Path]) -> int:
+    """Of the files' paths and content."""
+    hasher = xxhash.xxh3_128()
+    for path in files:
+        hasher.update(os.fsencode(path.absolute()))
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                hasher.update(block)
+    return hasher.intdigest()
+
+
+def _data_checksum(files: list[Path]) -> str:
+    try:
+        return f"{checksum(files):032x}"
+    except OSError as error:
+        raise UsageError(f"{error.filename} cannot be read: {error.strerror}. Check the file.") from None
+
+
+def _stamp(files: list[Path]) -> str:
+    """Changes when one of the files is written, even if its modification time is put back. It reads none of them."""
+    statuses = [(str(file), file.stat()) for file in files if file.is_file()]
+    return f"{digest([(name, status.st_size, status.st_ctime_ns) for name, status in statuses]):016x}"
+
+
+def _table_cache(version: str) -> str:
+    """A folder for one version of local files. `datasets` alone would tell versions apart only by their times."""
+    return str(datasets_cache() / "horizon" / "tables" / version)
 
 
 def datasets_cache() -> Path:
@@ -132,7 +153,8 @@ def _locate(spec: DatasetSpec, splits: list[str], streaming: bool) -> DataSource
         if (path / "dataset_dict.json").exists() or (path / "state.json").exists():
             return _from_arrow(_load(spec, splits, "load_from_disk", location), spec.path, [])
         if spec.name or (not spec.data_files and _lists_subsets(path / "README.md")):
-            return _from_hub(spec, splits, streaming)
+            version = _stamp(sorted(file for file in path.rglob("*") if kind_of(file) in _KINDS))
+            return _from_hub(spec, splits, streaming, _table_cache(version))
         if spec.data_files:
             patterns = [spec.data_files] if isinstance(spec.data_files, str) else spec.data_files
             files = [file for pattern in patterns for file in _matching_files(str(path / os.path.expanduser(pattern)))]  # noqa: PTH111
@@ -159,7 +181,9 @@ def _locate(spec: DatasetSpec, splits: list[str], streaming: bool) -> DataSource
     if len(kinds) > 1:
         raise UsageError(f"{spec.path} mixes {' and '.join(sorted(kinds))} files. Choose some with data_files.")
     names = [glob.escape(str(file)) for file in files]
-    table = _load(spec, ["train"], "load_dataset", kinds.pop()[1:], data_files=names, streaming=streaming)
+    cache = None if streaming else _table_cache(_data_checksum(files))
+    options = {"data_files": names, "streaming": streaming, "cache_dir": cache}
+    table = _load(spec, ["train"], "load_dataset", kinds.pop()[1:], **options)
     return _from_arrow(table, spec.path, files)
 
 
@@ -226,8 +250,8 @@ def _check_on_hub(name: str) -> None:
         ) from None
 
 
-def _from_hub(spec: DatasetSpec, splits: list[str], streaming: bool) -> DataSource:
-    options = {"name": spec.name, "data_files": spec.data_files, "streaming": streaming}
+def _from_hub(spec: DatasetSpec, splits: list[str], streaming: bool, cache: str | None = None) -> DataSource:
+    options = {"name": spec.name, "data_files": spec.data_files, "streaming": streaming, "cache_dir": cache}
     return _from_arrow(_load(spec, splits, "load_dataset", spec.path, **options), spec.path, [])
 
 

@@ -78,3 +78,7 @@ def trained(tok, row):
 
 def tokens(rows):
     return [(row.input_ids.tolist(), row.labels.tolist()) for row in rows]
+
+
+def warnings(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]

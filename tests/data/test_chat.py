@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from horizon.data import prepare
+from horizon.data import chat, prepare
 from horizon.errors import UsageError
 from tests.data.samples import CHATML, STOCK, arguments, assistant, encode, stock, talk, tokenizer, trained, user
 
@@ -175,9 +175,30 @@ def test_uncertain_targets_are_refused(template, row, cause):
         encode(tokenizer(template), row)
 
 
-def test_reasoning_that_the_template_ignores_is_reported(caplog):
-    encode(tokenizer(), {"messages": [user("Q"), assistant("A", thinking="Hm.")]})
-    assert "`thinking`, which the chat template leaves out" in caplog.text
+@pytest.mark.parametrize("name", ["qwen3", "gemma4", "gptoss", "deepseekv3"])
+def test_a_long_chat_is_rendered_in_linear_work_with_the_same_targets(name, monkeypatch):
+    def encoded(repeats):
+        rendered.clear()
+        row = encode(tok, {"messages": (talk()["messages"] + with_tool({"left": "x"})["messages"]) * repeats})
+        return row.labels.tolist(), sum(rendered)
+
+    def counted(chats, **options):
+        rendered.append(len(chats[0]))
+        return render(chats, **options)
+
+    tok, rendered, render = stock_tokenizer(name), [], chat.render_jinja_template
+    monkeypatch.setattr(chat, "render_jinja_template", counted)
+    (labels, work), (_, longer_work) = encoded(10), encoded(30)
+    assert longer_work < 4 * work
+    monkeypatch.setattr(chat, "_HISTORY_MESSAGES", 1000)
+    assert encoded(10)[0] == labels
+
+
+def test_a_long_chat_whose_headers_count_the_turns():
+    header = "<|im_start|>{{ loop.index }} {{ m.role }}\n"
+    prompt = "{% if add_generation_prompt %}<|im_start|>{{ messages | length + 1 }} assistant\n{% endif %}"
+    tok = tokenizer("{% for m in messages %}" + header + "{{ m.content }}<|im_end|>{% endfor %}" + prompt)
+    assert trained(tok, encode(tok, {"messages": talk()["messages"] * 20})) == ["Answer 0.<|im_end|>"] * 20
 
 
 def test_a_template_that_prints_the_date_keeps_its_fingerprint(monkeypatch):

@@ -1,14 +1,31 @@
+import json
 import logging
+import resource
 from pathlib import Path
 
 import datasets
 import numpy as np
 import pytest
 import torch
+from tokenizers import Tokenizer, models
+from transformers import AutoTokenizer, DataCollatorForLanguageModeling, PreTrainedTokenizerFast
 
 from horizon.data import prepare, preview
 from horizon.errors import UsageError
-from tests.data.samples import CHATML, arguments, assistant, encode, talk, tokenizer, tokens, trained, user, write_jsonl
+from tests.data.samples import (
+    CHATML,
+    arguments,
+    assistant,
+    encode,
+    stock,
+    talk,
+    tokenizer,
+    tokens,
+    trained,
+    user,
+    warnings,
+    write_jsonl,
+)
 from tests.helpers import random_rows, tiny_config
 
 TOK = tokenizer()
@@ -225,3 +242,46 @@ def test_preview_marks_targets_and_obeys_no_escape(capsys):
     shown = capsys.readouterr().out
     assert "\\x1b[2J[red]<|im_end|>\n<|im_start|>assistant\n[[Yes.<|im_end|>]]" in shown
     assert "5 trained" in shown and "1 kept" in shown and "\x1b" not in shown
+
+
+def test_a_tokenizer_with_no_vocabulary_is_refused_unless_rows_are_tokens():
+    added = {str(i): {"content": tag, "special": True} for i, tag in enumerate(["<|im_start|>", "<|im_end|>"])}
+    settings = {"tokenizer_class": "GPT2Tokenizer", "chat_template": CHATML, "added_tokens_decoder": added}
+    Path("tokenizer_config.json").write_text(json.dumps(settings))
+    tok = AutoTokenizer.from_pretrained(Path.cwd())
+    for row in (talk(), {"text": "Hello there."}):
+        with pytest.raises(UsageError, match=r"has no vocabulary.*missing tokenizer\.json"):
+            encode(tok, row)
+    assert len(encode(tok, {"input_ids": [1, 2]})) == 2
+
+
+def test_text_that_the_tokenizer_does_not_know_is_reported(caplog):
+    backend = Tokenizer(models.BPE({"<unk>": 0, "a": 1}, [], unk_token="<unk>"))
+    encode(PreTrainedTokenizerFast(tokenizer_object=backend, unk_token="<unk>"), {"text": "aéa"})
+    unknown, no_stop = warnings(caplog)
+    assert "becomes <unk> (1 row, at train_dataset[0]: 'é')" in unknown and "no EOS token" in no_stop
+
+
+def test_an_end_of_turn_that_is_not_one_token_is_reported(caplog):
+    tok = tokenizer()
+    tok.chat_template = stock("llama3")
+    assert not prepare(arguments(), tok, None, [talk()]).stop_token_ids
+    (warning,) = warnings(caplog)
+    assert "<|eot_id|>, which is not one token of this tokenizer" in warning
+
+
+@pytest.mark.parametrize(("weight", "streaming"), [(1e8, False), (1e308, False), (1e308, True)])
+def test_a_weight_that_cannot_be_held_is_refused(weight, streaming, monkeypatch):
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (10 * 2**30, 10 * 2**30))
+    spec = {"path": write_jsonl("a.jsonl", random_rows(16)), "weight": weight}
+    with pytest.raises(UsageError, match=r"The weight of a\.jsonl makes .* Lower it"):
+        prepare(arguments(datasets=[spec], streaming=streaming, max_steps=1), None, None)
+
+
+def test_a_collator_of_transformers_is_not_given_the_text():
+    tok = tokenizer(pad_token="<s>")
+    rows = datasets.Dataset.from_list([{"text": "The cat."}, {"text": "A dog ran."}]).map(lambda r: tok(r["text"]))
+    collator = DataCollatorForLanguageModeling(tok, mlm=False)
+    data = prepare(arguments(), tok, None, rows, data_collator=collator)
+    theirs = collator(list(rows.remove_columns("text")))
+    assert data.collate(list(data.train)).inputs["input_ids"].tolist() == theirs["input_ids"].tolist()

@@ -1,3 +1,4 @@
+import csv
 import gzip
 import json
 import os
@@ -10,7 +11,7 @@ import pytest
 from horizon.data import cache, prepare, sources, tokenise
 from horizon.data.encode import Encoder
 from horizon.errors import HorizonError, UsageError
-from tests.data.samples import CHATML, arguments, assistant, talk, tokenizer, tokens, user, write_jsonl
+from tests.data.samples import CHATML, arguments, assistant, talk, tokenizer, tokens, user, warnings, write_jsonl
 
 TOK = tokenizer()
 PAIRS = [{"prompt": "007", "completion": "NA"}, {"prompt": 'Say "é", twice;\nnow', "completion": "1.10"}]
@@ -75,6 +76,8 @@ def test_a_text_file_has_a_row_on_each_line():
         ("a.csv", b'text\na\n"b\nc\n', "a.csv, line 3: unexpected end of data"),
         ("a.csv", b"Report,\nprompt,completion\n", "a.csv, line 2: 2 values .* Start the file with its header"),
         ("a.csv", b"text,text\na,b\n", "two columns are named 'text'"),
+        ("a.csv", b"prompt,completion\n\"[{'role': 'user'} {}]\",b\n", "a.csv, line 2: prompt is the text"),
+        ("a.tsv", b'prompt\tcompletion\nA\t"one\nB\ttwo\nC\tthree"\nD\tfour\n', "a.tsv, line 2: a quote opens"),
         ("a.parquet", b"plain", "a.parquet cannot be loaded"),
         ("a.xlsx", b"", "not a kind of file"),
     ],
@@ -230,3 +233,43 @@ def test_a_killed_process_stops_the_run_and_leaves_no_entry(forks_early, monkeyp
     with pytest.raises(HorizonError, match="was killed"):
         read(write_jsonl("a.jsonl", [talk()] * 9), dataset_num_proc=2)
     assert not list(Path("cache").rglob("rows"))
+
+
+@pytest.mark.parametrize("spell", [json.dumps, repr])
+@pytest.mark.parametrize(
+    ("stage", "row"),
+    [
+        ("sft", {"prompt": [user("Hi")], "completion": [assistant("It's me")]}),
+        ("dpo", {"chosen": [user("Hi"), assistant("Hello")], "rejected": [user("Hi"), assistant("No")]}),
+    ],
+)
+def test_messages_in_the_cells_of_a_csv_file_are_a_chat(stage, row, spell):
+    with Path("a.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([row, map(spell, row.values())])
+    assert read("a.csv", stage=stage).fingerprint == read(write_jsonl("a.jsonl", [row]), stage=stage).fingerprint
+
+
+def test_quote_marks_that_a_tsv_file_loses_are_reported(caplog):
+    Path("a.tsv").write_text('prompt\tcompletion\nA\t"f():\n\treturn"\nB\t"""Hi"""\n')
+    rows = [{"prompt": "A", "completion": "f():\n\treturn"}, {"prompt": "B", "completion": '"Hi"'}]
+    assert tokens(read("a.tsv")) == expected(rows) and not warnings(caplog)
+    Path("a.tsv").write_text('prompt\tcompletion\nA\tB\nSay it: \t"Hello"\n')
+    read("a.tsv")
+    assert "read as CSV quoting, and removed (1 row, at a.tsv, line 3" in caplog.text
+
+
+def test_a_table_rewritten_with_its_old_time_is_read_again():
+    for text in ("The answer is A", "The answer is C"):
+        datasets.Dataset.from_list([{"text": text}]).to_parquet("a.parquet")
+        os.utime("a.parquet", (10**9, 10**9))
+        assert tokens(read("a.parquet")) == expected([{"text": text}])
+
+
+@pytest.mark.parametrize("name", ["rows", "index", "tally.json"])
+@pytest.mark.parametrize("byte", [b"\0", b"\x7f"])
+def test_a_damaged_cache_is_made_again(name, byte):
+    path = write_jsonl("a.jsonl", [talk()])
+    read(path)
+    (file,) = Path("cache").rglob(name)
+    file.write_bytes(byte * file.stat().st_size)
+    assert tokens(read(path)) == expected([talk()])

@@ -1,0 +1,137 @@
+"""The columns and message keys that look like content, although no row shape reads them."""
+
+import difflib
+import functools
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from horizon.data.row import Finding, brief
+from horizon.data.shapes import COLUMNS, REASONING_KEYS, TRAIN_FLAGS, ParsedRow, as_flag, parts_of
+
+_PROMPT_NAMES = frozenset(
+    "prompt question instruction query input inputs problem context history messages conversations conversation".split()  # noqa: SIM905
+)
+_CONTENT_NAMES = _PROMPT_NAMES | {
+    *("text", "content", "value", "completion", "output", "answer", "response", "reply", "solution", "refusal"),
+    *("system", "system_prompt", "system_message", "passage", "document", "documents", "choices", "options"),
+    *("thought", "thoughts", "think", "rationale", "explanation", "analysis", "cot", "reasoning_details"),
+    *("tools", "functions", "function_calls", "tool_calls", "tool_plan", "tool_responses", "images", "image"),
+    *REASONING_KEYS,
+}
+_MEDIA = {
+    **dict.fromkeys(("video", "videos", "pixel_values_videos"), "videos are"),
+    **dict.fromkeys(("audio", "audios", "input_features"), "audio is"),
+}
+_OTHER_MASKS = ("mask", "loss_mask", "step_loss_mask", "loss_scale", "loss_weight", "train_detail", "train_eot")
+"""Other trainers' ways to train on part of a chat."""
+_MESSAGE_KEYS = ("content", "tool_calls", *REASONING_KEYS, *TRAIN_FLAGS)
+_LABEL_KEYS = ("role", "from", "type", "id", "name", "tool_call_id")
+"""These say who speaks, or what a value is. They hold no content."""
+_PROSE = re.compile(r"\s*(\S+\s+){11}\S")
+"""Twelve words. Names, sources and categories are shorter."""
+
+
+def unused_columns(parsed: ParsedRow, sides: list[ParsedRow]) -> Iterator[Finding]:
+    """What the row's other columns hold that its `sides` do not. A row that is no pair is its own only side."""
+    columns = {str(key).strip().lower(): (key, value) for key, value in parsed.columns.items() if _is_filled(value)}
+    source = " and ".join(f"`{key}`" for key in parsed.required_columns)
+    if not parsed.pair:
+        yield from _other_stages(parsed, columns, source)
+    for name in [name for name in _MEDIA if name in columns]:
+        key, value = columns.pop(name)
+        # A corpus of transcripts is whole without its recordings. A question about one is not.
+        refuses = parsed.shape != "text" and (parsed.shape != "tokens" or "_" in name)
+        problem = f"{_MEDIA[name]} not read, so the column `{key}` is left out"
+        yield Finding(problem, brief(value), "Remove these rows", refuses)
+    if parsed.tokens:
+        return  # Its other columns are most likely what it was tokenised from.
+    # These two give way to a system message, and to whole conversations.
+    for name, value in (("system", parsed.system), ("prompt", parsed.pair.get("prompt"))):
+        if isinstance(value, str) and value.strip():
+            columns.setdefault(name, (name, value))
+    for name, (key, value) in columns.items():
+        meant = _nearest(name, COLUMNS)
+        texts = list(strings_in(value))
+        named = name in _CONTENT_NAMES or meant is not None
+        if not (named or _is_chat(value) or (isinstance(value, str) and _PROSE.match(value))):
+            continue
+        if _repeats(texts, sides) if texts else name not in ("image", "images"):
+            continue
+        if parsed.pair and "prompt" not in parsed.pair and (name in _PROMPT_NAMES or meant == "prompt"):
+            fix = f"Map it with `columns: {{prompt: {key}}}`"
+            yield Finding(f"the pair has no prompt, and the column `{key}` is not used", brief(value), fix, True)
+        else:
+            fix = f"Rename it `{meant}`" if meant else "Add it to the text, map it with `columns`, or remove it"
+            yield Finding(f"the column `{key}` is not used, as the row is read from {source}", brief(value), fix)
+
+
+def _other_stages(parsed: ParsedRow, columns: dict[str, tuple[Any, Any]], source: str) -> Iterator[Finding]:
+    """Signs that the row is preference data. Takes the columns that it explains out of `columns`."""
+    chosen, rejected = columns.pop("chosen", None), columns.pop("rejected", None)
+    if chosen and rejected:
+        problem = f"the row is trained on {source}, and its `chosen` and `rejected` are not used"
+        yield Finding(problem, brief(chosen[1]), "Set stage: dpo to train on the pair")
+    for key, value in (columns[name] for name in ("label", "kto_tag") if name in columns):
+        if parsed.shape in ("text", "tokens") or as_flag(value) is not False:
+            continue
+        fix = "Keep only the rows labelled true, or make pairs for stage: dpo"
+        if str(value).strip().lower() == "false":
+            problem = f"these are KTO rows, and a reply whose `{key}` is false would be taught like any other"
+            yield Finding(problem, brief(value), fix, True)
+        elif parsed.shape == "prompt_completion" and str(value) == "0":
+            yield Finding(f"if these are KTO rows, a reply whose `{key}` is 0 is taught all the same", "0", fix)
+
+
+def content_keys(message: Mapping[str, Any]) -> Iterator[tuple[str, str | None]]:
+    """The message's keys that look like content and that only a template may read, each with its likely spelling."""
+    for key, value in message.items():
+        if key not in _MESSAGE_KEYS and key not in _LABEL_KEYS and _is_filled(value):
+            meant = _nearest(key, _MESSAGE_KEYS)
+            named = key in _CONTENT_NAMES or key in _MEDIA or key in _OTHER_MASKS
+            if meant or named or (isinstance(value, str) and _PROSE.match(value)):
+                yield key, meant
+
+
+def strings_in(value: Any) -> Iterator[str]:
+    """The texts in a value of any depth, without those that only label others."""
+    if isinstance(value, str):
+        if value.strip():
+            yield value.strip()
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            if key not in ("role", "from", "type"):
+                yield from strings_in(item)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from strings_in(item)
+
+
+def _repeats(texts: list[str], sides: list[ParsedRow]) -> bool:
+    """Whether a column is a part of the row, or the whole of it written another way. Many data sets have both."""
+    messages = [message for side in sides for message in side.messages]
+    spoken = [part.get("text", "") for message in messages if message["role"] != "system" for part in parts_of(message)]
+    spoken += [piece for side in sides for piece in (side.text[: side.prompt_length], side.text[side.prompt_length :])]
+    whole = "\n".join([*strings_in(messages), *(side.text for side in sides)])
+    if all(text in whole for text in texts):
+        return True
+    # A column that holds only one message of several, and more, is not another spelling of the row.
+    joined, lines = "\n".join(texts), [line.strip() for text in spoken for line in text.splitlines()]
+    return bool(lines) and all(line in joined for line in lines)
+
+
+@functools.lru_cache(maxsize=4096)
+def _nearest(name: str, known: tuple[str, ...]) -> str | None:
+    """The known name that `name` is a misspelling of. `prompt_id` and `text_len` only start with one."""
+    near = [other for other in known if abs(len(other) - len(name)) <= 1]
+    return None if name in known else next(iter(difflib.get_close_matches(name, near, n=1, cutoff=0.8)), None)
+
+
+def _is_chat(value: Any) -> bool:
+    return isinstance(value, list) and isinstance(value[0], Mapping) and ("role" in value[0] or "from" in value[0])
+
+
+def _is_filled(value: Any) -> bool:
+    if isinstance(value, str):
+        return value.strip() not in ("", "[]")
+    return bool(value) if isinstance(value, list | tuple | Mapping) else value is not None
