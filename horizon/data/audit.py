@@ -8,9 +8,12 @@ tags, since templates split messages at them. Markers are digits, which neither 
 """
 
 import bisect
+import contextlib
+import functools
 import itertools
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -20,8 +23,13 @@ from horizon.data.shapes import REASONING_KEYS, Message, ParsedRow, is_trained
 from horizon.data.unused import content_keys
 
 _MARK, _DIGITS = "74195380", 8
+_MARKER = re.compile(rf"{_MARK}([0-9]{{{_DIGITS}}})")
+_MOST_FRAMES, _MOST_FRAME_CHARACTERS = 256, 1 << 16
 _TEXT, _REASONING, _CALL, _TOOLS = "text", "reasoning", "tool call", "tools"
 _OTHER_TEMPLATE = "Choose another template with chat_template_path"
+
+_Frame = tuple[list[int], list[str]]
+"""The markers in a rendered chat, and the text before, between and after them."""
 
 
 class _Part(NamedTuple):
@@ -125,33 +133,49 @@ class _Trace:
 
     def __init__(self, marked: _MarkedChat, template: ChatTemplate, text: str) -> None:
         self._parts, self._text = marked.parts, text
-        try:
-            self.marked_text = template.render(marked.messages, marked.options)
-        except RowError:
-            self.marked_text = ""  # The template checks a name, say. Its parts are then looked for as they are.
-        pieces = self.marked_text.split(_MARK)
-        self._unmarked = "".join([pieces[0], *(piece[_DIGITS:] for piece in pieces[1:])])
+        frames, key = _frames(template), tuple(part[:2] for part in marked.parts)
+        self.marked_text, self._unmarked = "", text
+        # Most chats are framed like an earlier one. If its frame around these parts gives the text, that is the trace.
+        markers, pieces = frames.get(key, ([], [""]))
+        pieces = pieces.copy()
+        pieces[1::2] = [marked.parts[marker // 2].text for marker in markers[::2]]
+        if "".join(pieces) != text:
+            markers, pieces = self._render(marked, template)
+            self._unmarked = "".join(pieces)
+            whole = [marker for number in range(len(marked.parts)) for marker in (2 * number, 2 * number + 1)]
+            if self._unmarked == text and markers == whole and len(text) < _MOST_FRAME_CHARACTERS:
+                if len(frames) == _MOST_FRAMES:
+                    frames.clear()
+                frames[key] = markers, pieces
         self.exact = self._unmarked == text
         """Whether the markers changed nothing else. If they did, offsets are those of `marked_text`."""
-        self._offsets: dict[str, list[int]] = {}
-        offset = len(pieces[0])
-        for piece in pieces[1:]:
-            self._offsets.setdefault(piece[:_DIGITS], []).append(offset)
-            offset += len(piece) + (-_DIGITS if self.exact else len(_MARK))
+        self.offsets: dict[int, list[int]] = {}
+        """Of each marker, as often as it came out."""
+        offset, width = 0, 0 if self.exact else len(_MARK) + _DIGITS
+        for marker, piece in zip(markers, pieces, strict=False):
+            self.offsets.setdefault(marker, []).append(offset := offset + len(piece))
+            offset += width
 
-    def starts(self, number: int) -> list[int]:
-        return self._offsets.get(f"{2 * number:0{_DIGITS}}", [])
-
-    def ends(self, number: int) -> list[int]:
-        return self._offsets.get(f"{2 * number + 1:0{_DIGITS}}", [])
+    def _render(self, marked: _MarkedChat, template: ChatTemplate) -> _Frame:
+        # A template may refuse a marked name, say. The parts are then looked for as they are.
+        with contextlib.suppress(RowError):
+            self.marked_text = template.render(marked.messages, marked.options)
+        pieces = _MARKER.split(self.marked_text)
+        return list(map(int, pieces[1::2])), pieces[::2]
 
     def is_rendered(self, number: int) -> bool:
-        if self.starts(number) and self.ends(number):
+        if 2 * number in self.offsets and 2 * number + 1 in self.offsets:
             return True
         # The markers themselves may have made the template drop it.
         text = self._parts[number].text
         forms = () if self.exact else (text, json.dumps(text, ensure_ascii=False)[1:-1], json.dumps(text)[1:-1])
         return any(self._text.count(form) > self._unmarked.count(form) for form in forms)
+
+
+@functools.lru_cache(maxsize=4)
+def _frames(_: ChatTemplate) -> dict[tuple[Any, ...], _Frame]:
+    """A template's renderings that lost no part, by the messages and kinds of their parts."""
+    return {}
 
 
 class Targets(NamedTuple):
@@ -182,7 +206,7 @@ def audit(chat: ParsedRow, template: ChatTemplate, text: str, targets: Targets) 
         (part.message, part.text) for part in itertools.compress(marked.parts, rendered) if part.kind == _REASONING
     }
     for number, part in enumerate(marked.parts):
-        starts, ends = trace.starts(number), trace.ends(number)
+        starts, ends = trace.offsets.get(2 * number), trace.offsets.get(2 * number + 1)
         if starts and trace.exact and part.message >= 0 and ends and min(ends) > targets.limit:
             break
         if part.kind.startswith("`"):

@@ -49,7 +49,8 @@ class ChatTemplate:
 
     def __init__(self, source: str, tokenizer: Any) -> None:
         self.source = source
-        self._variables = tokenizer.special_tokens_map
+        # Each variable is copied for every rendering, so those that the template never names are left out.
+        self._variables = {name: token for name, token in tokenizer.special_tokens_map.items() if name in source}
         self._has_generation_tags = bool(re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", source))
         added = sorted((token for token in tokenizer.get_added_vocab() if token.strip()), key=len, reverse=True)
         self._tags = re.compile("|".join([*(re.escape(token) for token in added if token in source), _TAG]))
@@ -70,7 +71,7 @@ class ChatTemplate:
         lead = lead[: self._common_length(prompt.partition(_QUESTION)[2], lead)] if self._has_prompt else lead
         self._header = lead[self._after_last_end(lead) :]
         frame = before + after + "".join(self.ends)
-        named = {token for token in self._variables.values() if isinstance(token, str)}
+        named = {token for token in tokenizer.special_tokens_map.values() if isinstance(token, str)}
         controls = {token for token in added if token in frame or token in named}
         controls -= {getattr(tokenizer, "image_token", None)}
         self.control_tokens = set() if tokenizer.split_special_tokens else controls

@@ -42,6 +42,12 @@ from horizon.errors import UsageError
 # A long row is first tokenised only as far as max_length is likely to reach. Tokens average far fewer characters.
 _CHARACTERS_PER_TOKEN = 16
 _MARGIN_TOKENS = 256
+_TOKENIZER_OPTIONS = {
+    "add_special_tokens": False,
+    "return_offsets_mapping": True,
+    "return_attention_mask": False,
+    "verbose": False,
+}
 
 
 class Encoded(NamedTuple):
@@ -54,6 +60,7 @@ class Encoded(NamedTuple):
     """What the row adds to `KEPT`, `CUT` and the other counts."""
     findings: tuple[Finding, ...] = ()
     where: str = ""
+    """The row's place, if there are findings."""
 
 
 class Encoder:
@@ -79,7 +86,7 @@ class Encoder:
             raise UsageError(f"{record.where}: {error}.") from None
         except RecursionError:
             raise UsageError(f"{record.where}: the row is nested too deeply. Flatten it.") from None
-        return encoded._replace(where=record.where)
+        return encoded._replace(where=record.where) if encoded.findings else encoded
 
     def template(self, tools: bool = False) -> ChatTemplate:
         source = self._template_source
@@ -284,10 +291,10 @@ class Encoder:
     def _check_and_cast(self, row: Row) -> bool:
         """Check the row against the model, and cast it to int32. False if it has no target."""
         row.labels[:1] = IGNORED
-        if (row.labels == IGNORED).all():
+        if not len(targets := row.labels[row.labels != IGNORED]):
             return False
         self.check_ids(row.input_ids, "input_ids")
-        self.check_ids(row.labels[row.labels != IGNORED], "labels")
+        self.check_ids(targets, "labels")
         self.check_length(len(row))
         row.input_ids, row.labels = row.input_ids.astype(np.int32), row.labels.astype(np.int32)
         return True
@@ -365,7 +372,7 @@ class Encoder:
             return Tokens(np.array(ids, np.int64), offsets, replaced)
         enough = (len(text) if whole else self.args.max_length or len(text)) + _MARGIN_TOKENS
         for part in (text[: enough * _CHARACTERS_PER_TOKEN], text):
-            encoded = self.tokenizer(part, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+            encoded = self.tokenizer(part, **_TOKENIZER_OPTIONS)
             if len(part) == len(text) or len(encoded["input_ids"]) > enough:
                 break
         if "offset_mapping" not in encoded:

@@ -113,13 +113,18 @@ def parse_row(record: Record, layout: RowSchema, text_field: str) -> ParsedRow:
     if record.from_arrow:
         row = _without_nulls(row)
     for name in ("prompt", "completion", "chosen", "rejected", "text"):
-        if _is_written_chat(value := row.get(name, "")):
+        if name in row and _is_written_chat(value := row[name]):
             if record.from_csv and name != "text":
                 row[name] = _written_messages(value, name)
             else:
                 problem = f"`{keys[name]}` holds messages written as text, which are trained with their brackets"
                 parsed.findings.append(Finding(problem, brief(value), "To train on a chat, give a list of messages"))
     images = _listed_images(row)
+    # Merged cells of a spreadsheet come out empty in all rows but the first.
+    if shape in ("prompt_completion", "alpaca") and not images:
+        for name in required:
+            if row[name] == "" and name != "completion" and not (name == "instruction" and row.get("input")):
+                parsed.findings.append(Finding(f"`{keys[name]}` is empty", "''", "Fill it in, or remove the row"))
     if shape == "pair":
         parsed.pair = row | {"images": images}
     elif shape == "text":
@@ -152,7 +157,7 @@ def _column_keys(values: Mapping[Any, Any], mapped: dict[str, str], user_columns
 def _detect_shape(values: Mapping[Any, Any], keys: dict[str, Any], layout: RowSchema, text_field: str) -> str:
     # A column that the user named decides the shape, even if the row would fit another.
     named = {*layout.columns, *(["text"] if text_field != "text" else [])}
-    for shape in sorted(_SHAPES, key=lambda shape: named.isdisjoint(_SHAPES[shape][0])):
+    for shape in sorted(_SHAPES, key=lambda shape: named.isdisjoint(_SHAPES[shape][0])) if named else _SHAPES:
         required = _SHAPES[shape][0]
         if all(name in keys for name in required) and any(values[keys[name]] is not None for name in required):
             return shape

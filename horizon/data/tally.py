@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,11 +29,14 @@ class Tally:
     first: dict[str, tuple[str, Finding]] = field(default_factory=dict)
     """For each problem, where it was first found, and the finding there."""
 
-    def add(self, counts: Mapping[str, int], findings: Iterable[Finding] = (), where: str = "") -> None:
-        self.counts.update(counts)
-        for problem, finding in {finding.problem: finding for finding in reversed(list(findings))}.items():
-            self.counts[problem] += 1
-            self.first.setdefault(problem, (where, finding))
+    def add(self, counts: Mapping[str, int], findings: Sequence[Finding], where: str) -> None:
+        """Count one row. A problem counts once, however often the row has it."""
+        for name, count in counts.items():
+            self.counts[name] += count
+        if findings:
+            self.counts.update({finding.problem for finding in findings})
+            for finding in findings:
+                self.first.setdefault(finding.problem, (where, finding))
 
     def to_json(self) -> Any:
         return [self.counts, list(self.first.values())]

@@ -96,6 +96,8 @@ WARNED = {
     "a misspelt flag": (None, reply(wieght=0), "`wieght`.*Rename it `weight`"),
     "another mask": (None, reply(train_detail=[{"begin_offset": 0, "train": False}]), "`train_detail`"),
     "messages as text": (None, {"prompt": '[{"role": "user", "content": "Hi"}]', "completion": "A"}, "as text"),
+    "an empty cell": (None, {"prompt": "", "completion": "Lima."}, "`prompt` is empty"),
+    "an empty reply": (None, {"instruction": "Who?", "output": ""}, "`output` is empty"),
     "a label of 0": (None, {"prompt": "2+2=", "completion": "5", "label": 0}, "KTO rows"),
 }
 
@@ -125,6 +127,7 @@ CLEAN = {
     "a repeated prompt": (None, talk() | {"prompt": "Question 0?"}),
     "the row as text": (None, {"instruction": "Add", "input": "1", "output": "2", "text": "## Add\n## 1\n## 2"}),
     "the parts of a text": (None, {"text": "Q: Who? A: Ann", "question": "Who?", "answer": "Ann", "label": False}),
+    "an input alone": (None, {"instruction": "", "input": "1+1", "output": "2"}),
     "tokenised text": (None, {"input_ids": [5, 6], "text": "Hi"}),
     "a completion in JSON": (None, {"prompt": "Job?", "completion": '{"role": "nurse"}'}),
 }
