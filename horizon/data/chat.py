@@ -72,11 +72,11 @@ class ChatTemplate:
         self._header = lead[self._after_last_end(lead) :]
         frame = before + after + "".join(self.ends)
         named = {token for token in tokenizer.special_tokens_map.values() if isinstance(token, str)}
-        controls = {token for token in added if token in frame or token in named}
+        controls = {token for token in added if token in named or (token in frame and not token.strip().isalnum())}
         controls -= {getattr(tokenizer, "image_token", None)}
         self.control_tokens = set() if tokenizer.split_special_tokens else controls
         """The tokens that frame turns. Typed into a message, they are still read as such."""
-        self.control_tokens -= set(filter(REASONING_TAG.fullmatch, controls))
+        self.control_tokens -= {token for token in controls if REASONING_TAG.fullmatch(token)}
         own = {*self._tags.findall(source), *controls, "<think>", "</think>", *(s for s in _SWITCHES if s in source)}
         self.own_tags = re.compile(f"({'|'.join(map(re.escape, sorted(own, key=lambda tag: (-len(tag), tag))))})")
         """Splits a text at the tags that the template writes or looks for."""

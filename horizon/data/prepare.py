@@ -197,13 +197,12 @@ def _check_stopping(rows: Rows | RowStream, encoder: Encoder) -> None:
             "The chat template puts no token after the last reply, so the model does not learn to stop there. "
             "To teach it, give a template that does with chat_template_path."
         )
-    for end in template.ends:
-        if (count := len(tokenizer.encode(end, add_special_tokens=False))) != 1:
-            logger.warning(
-                "The chat template ends a turn with %s, which is not one token of this tokenizer but %d, so generation "
-                "cannot stop at it. Set chat_template_path to a template that was made for this model.",
-                *(end, count),
-            )
+    if split := [end for end in template.ends if len(tokenizer.encode(end, add_special_tokens=False)) != 1]:
+        logger.warning(
+            "The chat template ends a turn with %s, which is not one token of this tokenizer, so generation cannot "
+            "stop at it. Set chat_template_path to a template that was made for this model.",
+            " or ".join(split),
+        )
 
 
 def _check_weights(sources: list[DataSource], sizes: list[int]) -> None:

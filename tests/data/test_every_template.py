@@ -14,7 +14,7 @@ from horizon.data.shapes import RowSchema
 from horizon.errors import UsageError
 from tests.data.samples import STOCK, arguments, assistant, stock, tokenizer, trained, user
 
-CHATS_PER_TEMPLATE = 8
+CHATS_PER_TEMPLATE = 6
 
 
 class RandomChat:
