@@ -1,6 +1,7 @@
 """The `horizon` command. Each command imports torch only once its recipe is known to be right."""
 
 import json
+import os
 import shlex
 import sys
 from contextlib import closing
@@ -10,7 +11,12 @@ from typing import Annotated
 
 import typer
 
-from horizon.config import TrainingArguments, load_recipe
+from horizon.config import TrainingArguments
+from horizon.config.arguments import CommandSettings
+from horizon.config.notes import describe_translation, log_notes
+from horizon.config.recipe import read_recipe
+from horizon.config.schema import RecipeError
+from horizon.config.writing import recipe_text
 from horizon.errors import HorizonError, UsageError
 from horizon.train.console import printable, setup_logging
 from horizon.train.signals import StopRequests
@@ -59,14 +65,28 @@ def init(directory: Annotated[Path, typer.Argument(metavar="DIR", help="Where to
 
 
 @recipe_command
+def convert(recipe: Recipe, overrides: Overrides = None) -> None:
+    """Print a recipe of Axolotl, LLaMA-Factory or TRL in Horizon's keys, and say what changed."""
+    _check_order(recipe)
+    read = read_recipe(recipe, overrides or ())
+    print(printable(describe_translation(read.translation, read.args)), file=sys.stderr)
+    # A recipe is UTF-8, whatever the terminal's encoding.
+    sys.stdout.buffer.write(recipe_text(read).encode())
+
+
+@recipe_command
 def train(recipe: Recipe, overrides: Overrides = None) -> None:
     """Train a model, and save it in output_dir."""
-    args = _load(recipe, overrides, needs=("model_name_or_path", "datasets"))
+    args, command = _load(recipe, overrides, needs=("model_name_or_path", "datasets"))
     if (args.eval_strategy != "no" or args.eval_on_start) and not (args.eval_datasets or args.eval_split):
         raise UsageError("The recipe asks for evaluation, but gives no data for it. Set eval_datasets or eval_split.")
+    os.environ.update(command.env)
+    from transformers import EarlyStoppingCallback
+
     from horizon.train.trainer import Trainer
 
-    with closing(Trainer(args=args)) as trainer:
+    patience = command.early_stopping_patience
+    with closing(Trainer(args=args, callbacks=[EarlyStoppingCallback(patience)] if patience else None)) as trainer:
         trainer.train()
         with StopRequests():  # A signal must not cut the export short.
             trainer.save_model()
@@ -81,7 +101,7 @@ def plan(
     data: Annotated[bool, typer.Option("--data", help="Tokenise the data, and plan for its real lengths.")] = False,
 ) -> None:
     """Predict memory, disk and speed, without loading any weights."""
-    args = _load(recipe, overrides, needs=("model_name_or_path", "datasets") if data else ("model_name_or_path",))
+    args, _ = _load(recipe, overrides, needs=("model_name_or_path", "datasets") if data else ("model_name_or_path",))
     from horizon.plan.forecast import describe, forecast
     from horizon.verify.gate import may_run_flat
 
@@ -96,7 +116,7 @@ def preview(
     rows: Annotated[int, typer.Option(min=1, help="How many rows to show.")] = 3,
 ) -> None:
     """Show tokenised rows, with the trained tokens marked."""
-    args = _load(recipe, overrides, needs=("model_name_or_path", "datasets"))
+    args, _ = _load(recipe, overrides, needs=("model_name_or_path", "datasets"))
     from horizon import data
     from horizon.checkpoint.source import Source
 
@@ -110,7 +130,7 @@ def preview(
 @recipe_command
 def verify(recipe: Recipe, overrides: Overrides = None) -> None:
     """Check the loss and every gradient against plain transformers."""
-    args = _load(recipe, overrides, needs=("model_name_or_path",))
+    args, _ = _load(recipe, overrides, needs=("model_name_or_path",))
     from horizon.verify.command import verify_recipe
 
     print(printable(verify_recipe(args)))
@@ -129,14 +149,22 @@ def report(
     print(printable(f"Wrote {path}"))
 
 
-def _load(recipe: Path, overrides: list[str] | None, needs: tuple[str, ...]) -> TrainingArguments:
+def _check_order(recipe: Path) -> None:
     if str(recipe).startswith("-"):
         raise UsageError(f"Expected a recipe in place of {recipe}. Put the recipe first, and overrides after it.")
-    args = load_recipe(recipe, overrides or ())
-    for key in needs:
-        if not getattr(args, key):
-            raise UsageError(f"{recipe} does not set {key}. Add it there, or pass {key}=... after the recipe.")
-    return args
+
+
+def _load(
+    recipe: Path, overrides: list[str] | None, needs: tuple[str, ...]
+) -> tuple[TrainingArguments, CommandSettings]:
+    _check_order(recipe)
+    read = read_recipe(recipe, overrides or ())
+    if unset := [key for key in needs if not getattr(read.args, key)]:
+        raise RecipeError(
+            *(f"{recipe} does not set {key}. Add it there, or pass {key}=... after the recipe." for key in unset)
+        )
+    log_notes(read.translation, read.args)
+    return read.arguments(), read.command
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -145,5 +173,6 @@ def main(arguments: list[str] | None = None) -> None:
         # typer gives status 130 for Ctrl-C inside a command.
         app(arguments, prog_name="horizon")
     except HorizonError as error:
-        print(f"Error: {printable(' '.join(str(error).splitlines()))}", file=sys.stderr)
+        for problem in error.args if isinstance(error, RecipeError) else [str(error)]:
+            print(f"Error: {printable(' '.join(problem.splitlines()))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)

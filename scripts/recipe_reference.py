@@ -7,7 +7,12 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import BaseModel
 
 from horizon.config import DatasetSpec, Offload, TrainingArguments, foreign, recipe
+from horizon.config.arguments import CommandSettings
 from horizon.config.schedules import SCHEDULE_ARGUMENTS
+from horizon.config.tools import TOOLS, shared
+from horizon.config.tools import axolotl_datasets as entries
+from horizon.config.tools.missing import MISSING
+from horizon.config.translation import Tool
 
 # Each section runs from its key to the next section's, in the order of declaration.
 SECTIONS = {
@@ -30,7 +35,7 @@ A recipe is a YAML 1.2 file of the keys below. `horizon.TrainingArguments` takes
 Names and defaults are those of `transformers.TrainingArguments`, and of TRL where transformers has none.
 Unlike TRL, Horizon trains on only the assistant's tokens of a chat, and computes in bf16 only on a GPU, by default.
 Paths are relative to the working directory. An unknown key, a repeated key or a wrong value is refused before
-anything loads.
+anything loads, and all of a recipe's problems are reported together.
 
 ```yaml
 model_name_or_path: Qwen/Qwen3-14B
@@ -61,14 +66,25 @@ after SIGTERM.
 
 {keys}
 
+## Keys of the command
+
+`horizon train` acts on these. From Python, pass transformers' `EarlyStoppingCallback`, and set `os.environ`.
+
+{command}
+
+`chat_template` may hold a template's Jinja text, in place of `chat_template_path`. A run keeps that text in a file
+under `~/.cache/horizon`, or under `XDG_CACHE_HOME`.
+
 ## Recipes of other trainers
 
-Recipes for TRL, Axolotl and LLaMA-Factory are read as they are. Each of their keys is translated, noted as having no
-effect, or refused. A key that a recipe leaves out takes Horizon's default, not the other trainer's.
+Every command reads recipes of Axolotl, LLaMA-Factory, TRL and the alignment handbook as they are, and
+[`horizon convert`](moving.md) prints the result. Each key is translated, dropped with a note, dropped with a warning
+that says what differs, or refused. [Whose defaults apply](moving.md#whose-defaults) depends on the keys.
 
-### Other spellings
+### Basic keys
 
-Two spellings of one key must agree. An override replaces the recipe's value under any spelling.
+These bring no defaults with them. Two spellings of one key must agree. An override replaces the recipe's value under
+any spelling.
 
 {spellings}
 
@@ -78,18 +94,32 @@ An entry of `datasets` may use Axolotl's `type` (`alpaca`, `sharegpt`, `completi
 `field_messages`, `ds_type` and `message_property_mappings` (to `role` and `content`, or `from` and `value`), and TRL's
 list of `columns`. In place of TRL's `fraction` and `data_dir`, use `weight` and `data_files`.
 
-### Keys with no effect
-
-These are accepted, and named in one note at start-up. `dtype: float16` is refused.
+These have no effect, and are named in one note. `push_to_hub` and `dtype: float16` get a warning.
 
 {harmless}
 
-### Refused keys
+### Optimizers
 
-These are accepted only when off: empty, `false` or 0, or the value in brackets where one is given. Beside
-`use_peft: false` or `finetuning_type: full`, the adapter's settings have no effect.
+{optimizers}
 
-{refused}
+Any other optimizer is refused.
+
+### Missing features
+
+A recipe that needs one of these is refused, as is one with Axolotl's `tokens` or `additional_special_tokens`.
+
+{missing}
+
+In the tables below, a key is passed over when it is off: empty, `false` or 0, or the value in brackets where one is
+given. Where a recipe turns LoRA off, the adapter's settings have no effect.
+
+{tools}
+
+### Axolotl's data sets
+
+{entries}
+
+`roles` may list the usual words for each role, and `roles_to_train` the assistant.
 
 ## Limits
 
@@ -125,6 +155,33 @@ def keys_table(settings: type[BaseModel], names: Iterable[str] | None = None) ->
     return table(("Key", "Default", "Meaning"), rows)
 
 
+def tool_section(tool: Tool) -> str:
+    def listed(keys: str) -> str:
+        return ", ".join(code(key) + (f" ({codes(tool.off[key])})" if key in tool.off else "") for key in keys.split())
+
+    rows = [(code(key), f"{code(target)}.") for key, target in tool.renamed.items()]
+    rows += [(listed(key), conversion.meaning) for key, conversion in tool.converted.items()]
+    for verdict, reasons in (("No effect.", tool.dropped), ("Warning.", tool.differs), ("Refused:", tool.refused)):
+        rows += [(listed(keys), f"{verdict} {reason}.") for reason, keys in reasons.items()]
+    marked = f"Any of {codes(tool.markers.split())} marks a recipe as this tool's.\n\n" if tool.markers else ""
+    return f"### {tool.name}\n\n{marked}{table(('Keys', 'Here'), rows)}"
+
+
+def entries_table() -> str:
+    pairs = f"{codes(entries.PAIR_TEMPLATES)}, a dot, and {codes(entries.PAIR_TYPES)}"
+    rows = [
+        (f"`type`: {codes(entries.INSTRUCTION_TYPES)}, or a mapping of fields", "`format: alpaca`, with a warning."),
+        (f"`type`: {pairs}", "The `columns` of preference pairs."),
+        ("`type`: `pretrain`", "`format: text`."),
+        (codes(entries.COLUMNS), "`columns`."),
+        ("`train_on_split`", "`split`."),
+        ("`chat_template`, `chat_template_jinja`", "As at the top level. All data sets share one template."),
+        (codes(entries.DROPPED), "No effect."),
+        *((codes(keys.split()), f"Warning. {text}.") for text, keys in entries.DIFFERS.items()),
+    ]
+    return table(("In an entry", "Here"), rows)
+
+
 def render() -> str:
     sections: list[list[str]] = []
     for name in TrainingArguments.model_fields:
@@ -142,18 +199,22 @@ def render() -> str:
         title = SECTIONS[names[0]]
         parts += [f"## {title}", keys_table(TrainingArguments, names), details.get(title)]
 
-    def refused(key: str) -> str:
-        return code(key) + (f" ({codes(foreign.ALSO_OFF[key])})" if key in foreign.ALSO_OFF else "")
-
     return PAGE.format(
         keys="\n\n".join(filter(None, parts)),
+        command=keys_table(CommandSettings),
         spellings=table(("Key", "Also"), ((code(key), codes(rest.split())) for key, rest in foreign.SPELLINGS.items())),
         converted=table(("Key", "Meaning here"), ((code(key), text) for key, text in foreign.CONVERTED.items())),
         harmless=table(("Keys", "Why"), ((codes(keys.split()), why) for why, keys in foreign.HARMLESS_BECAUSE.items())),
-        refused=table(
-            ("Keys", "Why"),
-            ((", ".join(map(refused, keys.split())), why) for why, keys in foreign.REFUSED_BECAUSE.items()),
+        optimizers=table(
+            ("`optim`", "Also"),
+            [
+                *((code(name), codes(others.split())) for name, others in shared.OPTIMIZERS.items()),
+                ("`adamw_8bit`, with a warning", codes(shared.NEAR_8BIT)),
+            ],
         ),
+        missing=table(("Feature", "Keys"), ((feature, codes(keys.split())) for feature, keys in MISSING.items())),
+        tools="\n\n".join(map(tool_section, TOOLS)),
+        entries=entries_table(),
         size_kib=recipe.MAX_RECIPE_BYTES // 1024,
         depth=recipe.MAX_DEPTH,
         values=recipe.MAX_VALUES,

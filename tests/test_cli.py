@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -106,6 +107,39 @@ def test_a_wrong_key_is_answered_without_importing_torch(starter):
     assert (result.returncode, message) == (2, "Error: Unknown key 'lerning_rate'. Did you mean 'learning_rate'?")
     modules = {line.split("|")[-1].strip() for line in imports}
     assert "pydantic" in modules and not modules & {"torch", "transformers", "datasets"}
+
+
+AXOLOTL = "base_model: org/model\nadapter: qlora\nload_in_4bit: true\ndatasets: [{path: a}]\nfsdp: [full_shard]\n"
+
+
+def test_convert_prints_the_recipe_and_its_notes_apart_without_importing_torch(tmp_path):
+    (path := tmp_path / "axolotl.yaml").write_text(AXOLOTL)
+    command = [sys.executable, "-X", "importtime", "-m", "horizon", "convert", str(path), "micro_batch_size=6"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    for note in ("adapter -> use_peft", "no effect in Horizon: fsdp", "A step holds 6 rows", "Warning: load_in_4bit"):
+        assert note in result.stderr
+    modules = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert "pydantic" in modules and not modules & {"torch", "transformers", "datasets"}
+    (converted := tmp_path / "converted.yaml").write_text(result.stdout)
+    assert load_recipe(converted) == load_recipe(path, ["micro_batch_size=6"])
+
+
+@pytest.mark.parametrize("command", ["convert", "train", "plan", "preview", "verify"])
+def test_every_command_lists_all_problems(command, tmp_path, capsys):
+    (path := tmp_path / "axolotl.yaml").write_text(AXOLOTL + "optimizer: lion_8bit\nsed: 1\nweight_decay: -1")
+    assert horizon(command, str(path)) == 2
+    printed = capsys.readouterr()
+    starts = [line.split()[:2] for line in printed.err.splitlines()]
+    assert not printed.out and starts == [["Error:", word] for word in ("Unknown", "optim:", "weight_decay")]
+
+
+def test_train_stops_early_and_names_the_trackers_project(trainer_class, monkeypatch):
+    monkeypatch.setenv("WANDB_PROJECT", "another")
+    assert horizon("train", "recipe.yaml", "early_stopping_patience=3", "wandb_project=mine") == 0
+    given = trainer_class.call_args.kwargs
+    assert [callback.early_stopping_patience for callback in given["callbacks"]] == [3]
+    assert (given["args"].metric_for_best_model, given["args"].report_to) == ("loss", ["wandb"])
+    assert os.environ["WANDB_PROJECT"] == "mine"
 
 
 def test_preview_prints_as_many_rows_as_asked(starter, capsys):

@@ -2,14 +2,32 @@
 
 import json
 import math
+import re
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from horizon.config.chat_template import store_chat_template
+from horizon.config.datasets import as_dataset_list, translate_dataset
+from horizon.config.notes import log_notes
 from horizon.config.schedules import check_schedule
-from horizon.config.schema import Bytes, Integer, Location, Number, Settings, Text, as_bool, split_commas
-from horizon.config.translate import as_dataset_list, log_ignored, translate, translate_dataset
+from horizon.config.schema import (
+    Bytes,
+    Integer,
+    Location,
+    Number,
+    RecipeError,
+    Settings,
+    Text,
+    as_bool,
+    shown,
+    split_commas,
+)
+from horizon.config.translate import translate_keywords
 from horizon.errors import UsageError
+
+_PATTERN = re.compile(r"[\\()\[|*+?^$]")
 
 
 def _whole_or_fraction(value: Any) -> Any:
@@ -218,16 +236,29 @@ class TrainingArguments(Settings):
     disable_tqdm: bool | None = Field(default=None, description="Print plain lines in place of the progress bar.")
 
     def __init__(self, /, **values: Any) -> None:
-        values, ignored = translate(values, type(self).model_fields)
-        super().__init__(**values)
-        log_ignored(ignored)
+        translation = translate_keywords(values, type(self).model_fields)
+        if template := translation.values.pop("chat_template", None):
+            translation.values["chat_template_path"] = store_chat_template(template)
+        try:
+            super().__init__(**translation.values)
+        except RecipeError as error:
+            translation.problems += error.args
+        if translation.problems:
+            raise RecipeError(*translation.problems)
+        log_notes(translation, self)
 
     def get_warmup_steps(self, num_training_steps: int) -> int:
         return int(self.warmup_steps) if self.warmup_steps >= 1 else math.ceil(num_training_steps * self.warmup_steps)
 
     _list_datasets = field_validator("datasets", "eval_datasets", mode="before")(as_dataset_list)
-    _list_names = field_validator("frozen_parameters", "lora_target_modules", mode="before")(split_commas)
+    _list_names = field_validator("frozen_parameters", mode="before")(split_commas)
     _read_bool = field_validator("resume_from_checkpoint", mode="before")(as_bool)
+
+    @field_validator("lora_target_modules", mode="before")
+    @classmethod
+    def _list_targets(cls, value: Any) -> Any:
+        # A regular expression stays whole, although it may hold a comma.
+        return [value] if isinstance(value, str) and _PATTERN.search(value) else split_commas(value)
 
     @field_validator("loss_type", mode="before")
     @classmethod
@@ -268,45 +299,71 @@ class TrainingArguments(Settings):
         if self.metric_for_best_model is not None:
             self.__dict__["greater_is_better"] = False
 
-        for job in ("logging", "eval", "save"):
-            if getattr(self, f"{job}_strategy") == "steps" and not getattr(self, f"{job}_steps"):
-                raise UsageError(f"{job}_steps is 0. Give a positive number, or set {job}_strategy: no.")
-        check_schedule(self.lr_scheduler_type, self.lr_scheduler_kwargs, self.learning_rate)
-        if self.eval_split and self.eval_datasets:
-            raise UsageError("eval_split and eval_datasets both give the evaluation data. Keep one.")
-        if self.packing and self.max_length is None:
-            raise UsageError("packing needs a length to fill. Set max_length.")
-        if self.load_best_model_at_end or self.save_strategy == "best":
-            self._check_best_model()
-        self._check_stage()
+        if conflicts := list(self._conflicts()):
+            raise RecipeError(*conflicts)
         return self
 
-    def _check_stage(self) -> None:
+    def _conflicts(self) -> Iterator[str]:
+        for job in ("logging", "eval", "save"):
+            if getattr(self, f"{job}_strategy") == "steps" and not getattr(self, f"{job}_steps"):
+                yield f"{job}_steps is 0. Give a positive number, or set {job}_strategy: no."
+        try:
+            check_schedule(self.lr_scheduler_type, self.lr_scheduler_kwargs, self.learning_rate)
+        except UsageError as error:
+            yield str(error)
+        if self.eval_split and self.eval_datasets:
+            yield "eval_split and eval_datasets both give the evaluation data. Keep one."
+        if self.packing and self.max_length is None:
+            yield "packing needs a length to fill. Set max_length."
+        if self.load_best_model_at_end or self.save_strategy == "best":
+            yield from self._best_model_conflicts()
+        yield from self._stage_conflicts()
+
+    def _stage_conflicts(self) -> Iterator[str]:
         if self.stage != "dpo":
             for key in ("beta", "loss_type", "label_smoothing", "disable_dropout"):
                 if getattr(self, key) != type(self).model_fields[key].default:
-                    raise UsageError(f"{key} is a setting of preference tuning. Set stage: dpo, or remove it.")
+                    yield f"{key} is a setting of preference tuning. Set stage: dpo, or remove it."
         elif self.label_smoothing and self.loss_type != "sigmoid":
-            raise UsageError(f"label_smoothing has no meaning with loss_type: {self.loss_type}. Remove one.")
+            yield f"label_smoothing has no meaning with loss_type: {self.loss_type}. Remove one."
         elif not self.assistant_only_loss or self.completion_only_loss is False:
-            raise UsageError("stage: dpo scores only the replies. Remove assistant_only_loss and completion_only_loss.")
+            yield "stage: dpo scores only the replies. Remove assistant_only_loss and completion_only_loss."
         elif any(spec.format for spec in (*self.datasets, *self.eval_datasets)):
-            raise UsageError("stage: dpo reads prompt, chosen and rejected. Remove the data set's format.")
+            yield "stage: dpo reads prompt, chosen and rejected. Remove the data set's format."
 
-    def _check_best_model(self) -> None:
+    def _best_model_conflicts(self) -> Iterator[str]:
         if self.eval_strategy == "no":
-            raise UsageError("The best model is found by evaluating. Set eval_strategy to steps or epoch.")
-        if self.save_strategy not in ("best", self.eval_strategy):
-            raise UsageError(
-                f"load_best_model_at_end needs evaluated checkpoints. Set save_strategy: {self.eval_strategy}."
-            )
-        if self.save_strategy == "steps" and self.eval_steps:
+            yield "The best model is found by evaluating. Set eval_strategy to steps or epoch."
+        elif self.save_strategy not in ("best", self.eval_strategy):
+            yield (f"load_best_model_at_end needs evaluated checkpoints. Set save_strategy: {self.eval_strategy}.")
+        elif self.save_strategy == "steps" and self.eval_steps:
             multiple = self.save_steps / self.eval_steps
             if (self.save_steps < 1) != (self.eval_steps < 1) or not math.isclose(multiple, round(multiple)):
-                raise UsageError(
+                yield (
                     "load_best_model_at_end needs evaluated checkpoints. "
                     f"Make save_steps ({self.save_steps}) a multiple of eval_steps ({self.eval_steps})."
                 )
+
+
+class CommandSettings(Settings):
+    """The keys of a recipe that the `horizon` command acts on. A script does the same in its own code."""
+
+    early_stopping_patience: Integer | None = Field(
+        default=None, gt=0, description="Stop after this many evaluations in a row without a lower loss."
+    )
+    env: dict[str, str] = Field(
+        default_factory=dict,
+        description="Variables for the integrations of `report_to`, such as `{WANDB_PROJECT: tuning}`.",
+    )
+
+    @field_validator("env")
+    @classmethod
+    def _only_trackers(cls, variables: dict[str, str]) -> dict[str, str]:
+        # A recipe from elsewhere must not be able to set LD_PRELOAD or PYTHONPATH.
+        for name, value in variables.items():
+            if not re.fullmatch(r"(WANDB|MLFLOW|COMET|SWANLAB|TRACKIO|TENSORBOARD)_\w+", name) or "\0" in value:
+                raise UsageError(f"{shown(name)} is not a tracker's variable. Set it in the shell.")
+        return variables
 
 
 def documents_per_row(args: TrainingArguments) -> int:
@@ -321,3 +378,9 @@ def packed_length(args: TrainingArguments) -> int | None:
 
 def disables_dropout(args: TrainingArguments) -> bool:
     return args.stage == "dpo" and args.disable_dropout
+
+
+def lora_target_pattern(args: TrainingArguments) -> str | None:
+    """The regular expression that `lora_target_modules` holds in place of names, if it does."""
+    targets = args.lora_target_modules or []
+    return targets[0] if len(targets) == 1 and _PATTERN.search(targets[0]) else None

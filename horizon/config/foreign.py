@@ -1,4 +1,4 @@
-"""The keys of transformers, TRL, Axolotl and LLaMA-Factory that are not Horizon's own, and what becomes of each."""
+"""The basic keys of other trainers: any recipe may use them, and they bring no defaults with them."""
 
 # Horizon's key, and its other spellings.
 SPELLINGS = {
@@ -38,7 +38,6 @@ CONVERTED = {
     "train_on_prompt": "The same as `train_on_inputs`.",
     "evals_per_epoch": "Sets `eval_strategy` and `eval_steps`, if there is evaluation data.",
     "saves_per_epoch": "Sets `save_strategy` and `save_steps`.",
-    "special_tokens": "May hold `eos_token` and `pad_token`.",
     "model_init_kwargs": "May hold `revision`, `trust_remote_code`, `dtype`, `attn_implementation` and `use_cache`.",
 }
 
@@ -77,53 +76,7 @@ HARMLESS_BECAUSE = {
 HARMLESS = frozenset(key for keys in HARMLESS_BECAUSE.values() for key in keys.split())
 
 LORA_KEYS = ("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules", "lora_merge")
+# These have no effect where LoRA is turned off in so many words.
 ADAPTER_SETTINGS = """
     lora_model_dir lora_modules_to_save lora_rank lora_target lora_target_linear lora_target_parameters lora_task_type
-    use_dora use_rslora"""
-
-# The reason for refusing, and the keys. Each is accepted when it is off: empty, false, 0, or as in ALSO_OFF.
-REFUSED_BECAUSE = {
-    "Horizon computes in bf16 or fp32. Set bf16 to true or false instead": "float16 fp16 fp16_full_eval",
-    "Horizon does its own offloading, with no launcher. Remove it": """
-        accelerator_config deepspeed fsdp fsdp_config parallelism_config""",
-    "Horizon's adapter is plain LoRA, set by use_peft, lora_r, lora_alpha, lora_dropout and lora_target_modules": f"""
-        adapter finetuning_type {ADAPTER_SETTINGS}""",
-    "Horizon does not train quantised weights. Remove it": """
-        bnb_4bit_quant_storage bnb_4bit_quant_type load_in_4bit load_in_8bit quantization_bit use_bnb_nested_quant""",
-    "Horizon uses the model's own chat template. Remove it, or set chat_template_path": "chat_template template",
-    "Horizon's loss is the plain cross-entropy over all of a step's target tokens. Remove it": """
-        average_tokens_across_devices label_names label_smoothing_factor mask_history neftune_noise_alpha""",
-    "Horizon's preference tuning is set by stage: dpo, beta, loss_type and label_smoothing. Remove it": """
-        discopop_tau f_alpha_divergence_coef f_divergence_type ld_alpha loss_weights ref_model_mixup_alpha
-        ref_model_sync_steps rl sync_ref_model use_weighting""",
-    "Horizon's optimizer is AdamW, with no other arguments. Remove it": "optim_args optim_target_modules",
-    "Horizon keeps the start of a long row, and packs whole rows. Remove it": "packing_strategy truncation_mode",
-    "Horizon prepares and orders the rows itself. Remove it": """
-        auto_find_batch_size dataset_kwargs group_by_length ignore_data_skip""",
-    "`horizon train` trains and evaluates, and does nothing else. Remove it": """
-        debug do_predict do_train plugins predict_with_generate""",
-    "Use report_to, and the integration's own environment variables, such as WANDB_PROJECT": """
-        project trackio_bucket_id trackio_space_id trackio_static_space_id wandb_entity wandb_log_model wandb_project
-        wandb_watch""",
-    "From Python, pass transformers' EarlyStoppingCallback to the Trainer instead": "early_stopping_patience",
-}
-REFUSED = {key: reason for reason, keys in REFUSED_BECAUSE.items() for key in keys.split()}
-
-# For these keys, the values that describe what Horizon does take the place of false and 0.
-ALSO_OFF: dict[str, tuple[object, ...]] = {
-    "average_tokens_across_devices": (True,),
-    "bnb_4bit_quant_type": ("nf4",),
-    "chat_template": ("tokenizer_default",),
-    "do_train": (True,),
-    "discopop_tau": (0.05,),
-    "f_alpha_divergence_coef": (0.5,),
-    "f_divergence_type": ("reverse_kl",),
-    "finetuning_type": ("full",),
-    "label_names": (["labels"],),
-    "lora_task_type": ("CAUSAL_LM",),
-    "packing_strategy": ("bfd", "ffd"),
-    "project": ("huggingface",),
-    "ref_model_mixup_alpha": (0.6,),
-    "ref_model_sync_steps": (512,),
-    "truncation_mode": ("keep_start",),
-}
+    peft_use_dora peft_use_rslora use_dora use_rslora""".split()  # noqa: SIM905

@@ -2,16 +2,21 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ruamel.yaml import YAML, events, nodes
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.reader import ReaderError
 
-from horizon.config.arguments import TrainingArguments
-from horizon.config.schema import shown
-from horizon.config.translate import as_dataset_list, known_keys, normalise_keys
+from horizon.config.arguments import CommandSettings, TrainingArguments
+from horizon.config.chat_template import store_chat_template
+from horizon.config.datasets import as_dataset_list
+from horizon.config.notes import log_notes
+from horizon.config.schema import RecipeError, Settings, shown
+from horizon.config.translate import identify, known_keys, normalise_keys, translate
+from horizon.config.translation import Translation
 from horizon.errors import UsageError
 
 MAX_RECIPE_BYTES = 256 * 1024
@@ -23,7 +28,7 @@ MAX_VALUES = 20_000
 _TEXT_KEYS = {
     *("model_name_or_path", "base_model", "model_revision", "revision_of_model", "revision", "output_dir"),
     *("run_name", "wandb_name", "eos_token", "pad_token", "dataset_name", "dataset_config", "dataset_dir"),
-    *("dataset_text_field", "path", "name", "split"),
+    *("dataset_text_field", "path", "name", "split", "id", "config", "chat_template", "chat_template_jinja"),
 }
 # An override of the key on the left also replaces the recipe's other ways of saying it.
 _REPLACES = {
@@ -37,13 +42,40 @@ _REPLACES = {
     "saves_per_epoch": ("save_steps", "save_strategy"),
 }
 _ASSIGNMENT = re.compile(r"(--)?(?P<key>[A-Za-z][\w.-]*)(=(?P<value>.*))?", re.DOTALL)
+_Kind = TypeVar("_Kind", bound=Settings)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A recipe in Horizon's keys, checked."""
+
+    args: TrainingArguments
+    """Without the chat template, if the recipe holds its text."""
+    command: CommandSettings
+    chat_template: str | None
+    translation: Translation
+
+    def arguments(self) -> TrainingArguments:
+        """The settings of the run."""
+        if self.chat_template is None:
+            return self.args
+        return self.args.model_copy(update={"chat_template_path": store_chat_template(self.chat_template)})
 
 
 def load_recipe(path: str | Path, overrides: Sequence[str] = ()) -> TrainingArguments:
+    """The settings of a recipe's run. What was dropped or changed is logged."""
+    recipe = read_recipe(path, overrides)
+    log_notes(recipe.translation, recipe.args)
+    return recipe.arguments()
+
+
+def read_recipe(path: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     """`overrides` are words of a command line: `key=value`, `--key value`, `--key=value` or `--flag`."""
-    changes = normalise_keys(_parse_overrides(overrides))
-    values: dict[str, Any] = {}
-    _apply(values, normalise_keys(_read(Path(path))))
+    words, given = _parse_overrides(overrides), _read(Path(path))
+    translation = Translation(tool=identify(given))
+    values = translation.values
+    _apply(values, normalise_keys(given, translation))
+    translation.overridden = changes = normalise_keys(words, translation)
     for key, value in changes.items():
         if value is not None:
             if key == "eval_steps" and values.get("evals_per_epoch"):
@@ -51,7 +83,34 @@ def load_recipe(path: str | Path, overrides: Sequence[str] = ()) -> TrainingArgu
             for replaced in _REPLACES.get(key, ()):
                 values.pop(replaced, None)
     _apply(values, changes)
-    return TrainingArguments(**values)
+    # A dotted key, such as special_tokens.pad_token, may have built another spelling.
+    translation.values = values = normalise_keys(values, translation)
+    translate(translation, TrainingArguments.model_fields)
+
+    template = values.pop("chat_template", None)
+    for_command = {key: values.pop(key) for key in CommandSettings.model_fields if key in values}
+    command = _validate(CommandSettings, for_command, translation.problems)
+    args = _validate(TrainingArguments, values, translation.problems)
+    if args and command and command.early_stopping_patience and args.eval_strategy == "no":
+        translation.problems.append("early_stopping_patience counts evaluations. Set eval_strategy to steps or epoch.")
+    if translation.problems or args is None or command is None:
+        raise RecipeError(*translation.problems)
+    return Recipe(args, command, template, translation)
+
+
+def _validate(kind: type[_Kind], values: dict[str, Any], problems: list[str]) -> _Kind | None:
+    """The settings, or None with their problems added to `problems`."""
+    try:
+        return kind(**values)
+    except RecipeError as error:
+        problems += error.args
+        wrong = {key for key in values for problem in error.args if re.match(rf"{key}(\.\d+)?(:| cannot be)", problem)}
+    # Keys are checked against each other only when each is right by itself, so try again without the wrong ones.
+    if wrong:
+        conflicts: list[str] = []
+        _validate(kind, {key: value for key, value in values.items() if key not in wrong}, conflicts)
+        problems += [conflict for conflict in conflicts if not any(key in conflict for key in wrong)]
+    return None
 
 
 def _read(path: Path) -> dict[str, Any]:

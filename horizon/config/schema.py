@@ -1,4 +1,4 @@
-"""What all settings share: their value types, and validation that fails in one line."""
+"""What all settings share: their value types, and validation that names every problem in a line of its own."""
 
 import difflib
 import os
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, TypeAdapter, ValidationError
+from pydantic_core import ErrorDetails
 
 from horizon.errors import UsageError
 
@@ -16,6 +17,16 @@ _SHORT = reprlib.Repr()
 _SHORT.maxstring, _SHORT.maxlevel = 80, 2
 _BYTE_SIZE = TypeAdapter(ByteSize)
 _BOOL_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+class RecipeError(UsageError):
+    """All that is wrong with some settings."""
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__(*dict.fromkeys(problems))
+
+    def __str__(self) -> str:
+        return " ".join(self.args)
 
 
 def shown(value: object) -> str:
@@ -91,7 +102,7 @@ class Settings(BaseModel):
         try:
             super().__init__(**values)
         except ValidationError as error:
-            raise UsageError(self._explain(error)) from None
+            raise RecipeError(*self._explain_all(error)) from None
 
     def __setattr__(self, name: str, value: Any) -> None:
         before = dict(self.__dict__)
@@ -100,25 +111,30 @@ class Settings(BaseModel):
         except ValidationError as error:
             # Checks across keys run after pydantic has stored the value.
             self.__dict__.update(before)
-            raise UsageError(self._explain(error)) from None
+            raise RecipeError(*self._explain_all(error)) from None
 
     @classmethod
-    def _explain(cls, error: ValidationError) -> str:
-        """One line about the most telling of pydantic's errors."""
-        problems = error.errors(include_url=False)
-        # A mistyped key often causes the other errors.
-        for problem in problems:
-            if problem["type"] in ("extra_forbidden", "no_such_attribute"):
-                return unknown_key(problem["loc"][0], cls.model_fields)
-        problem = problems[0]
+    def _explain_all(cls, error: ValidationError) -> list[str]:
+        # A value that fits no member of a union has an error for each. The first speaks for them.
+        first: dict[tuple[object, ...], ErrorDetails] = {}
+        for problem in error.errors(include_url=False):
+            place = problem["loc"]
+            first.setdefault((*place[:1], *(part for part in place if isinstance(part, int))), problem)
+        return [line for problem in first.values() for line in cls._explain(problem)]
+
+    @classmethod
+    def _explain(cls, problem: ErrorDetails) -> list[str]:
+        if problem["type"] in ("extra_forbidden", "no_such_attribute"):
+            return [unknown_key(problem["loc"][0], cls.model_fields)]
         cause = problem.get("ctx", {}).get("error")
+        causes = list(cause.args) if isinstance(cause, RecipeError) else [str(cause or problem["msg"])]
         if not problem["loc"]:
-            return str(cause or problem["msg"])
+            return causes
         # Past the key, a location holds list indices and the names of union members.
         key = str(problem["loc"][0]) + "".join(f".{part}" for part in problem["loc"][1:] if isinstance(part, int))
         if isinstance(cause, UsageError):
-            return f"{key}: {cause}"
+            return [f"{key}: {line}" for line in causes]
         if problem["type"] == "missing":
-            return f"The key '{key}' is missing. Add it."
-        reason = str(cause or problem["msg"]).replace("Input should be", "expected").split(", unable to")[0]
-        return f"{key} cannot be {shown(problem['input'])}: {reason[0].lower()}{reason[1:]}."
+            return [f"The key '{key}' is missing. Add it."]
+        reason = causes[0].replace("Input should be", "expected").split(", unable to")[0]
+        return [f"{key} cannot be {shown(problem['input'])}: {reason[0].lower()}{reason[1:]}."]

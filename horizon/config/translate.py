@@ -1,42 +1,76 @@
-"""Turns other trainers' keys into Horizon's. Each is translated, logged as having no effect, or refused."""
+"""Turns other trainers' keys into Horizon's. Each is translated, dropped with a note, or refused.
 
-import logging
+Note [Whose defaults]
+The basic keys of foreign.py are spellings that any recipe may use, so they bring no defaults: a recipe of only those
+takes Horizon's, and is told where its tool's differ. A recipe that turns on any key of tools/ can only mean what its
+tool would make of it, so it takes all of that tool's defaults.
+"""
+
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from horizon.config import foreign
-from horizon.config.schema import Settings, as_bool, shown, split_commas, unknown_key
+from horizon.config.datasets import gather_datasets, translate_dataset
+from horizon.config.schema import as_bool, shown, split_commas, unknown_key
+from horizon.config.tools import AXOLOTL, LLAMA_FACTORY, TOOLS, llama_factory, shared
+from horizon.config.tools.axolotl_datasets import read_entry
+from horizon.config.tools.missing import MISSING
+from horizon.config.translation import Tool, Translation, by_key, is_blank, written
 from horizon.errors import UsageError
 
-logger = logging.getLogger(__name__)
-
-_NESTED = {
-    "special_tokens": {"eos_token": "eos_token", "pad_token": "pad_token"},
-    "model_init_kwargs": {
-        "revision": "model_revision",
-        **{key: key for key in ("trust_remote_code", "dtype", "torch_dtype", "attn_implementation", "use_cache")},
-    },
+_MODEL_ARGUMENTS = {
+    "revision": "model_revision",
+    **{key: key for key in ("trust_remote_code", "dtype", "torch_dtype", "attn_implementation", "use_cache")},
 }
 # Axolotl's recipes list these with no value. A blank learning rate, by contrast, is a mistake.
 _BLANK_IS_DEFAULT = (
     *("max_steps", "warmup_steps", "weight_decay", "packing", "trust_remote_code", "per_device_eval_batch_size"),
     *("logging_steps", "eval_strategy", "save_strategy", "save_steps", "use_peft", *foreign.LORA_KEYS),
+    *("seed", "optim", "lr_scheduler_type", "max_grad_norm", "adam_beta1", "adam_beta2", "adam_epsilon", "streaming"),
+    *("num_train_epochs", "gradient_accumulation_steps", "env", "early_stopping_patience"),
 )
-_AXOLOTL_TYPES = {"alpaca": "alpaca", "sharegpt": "sharegpt", "completion": "text", "chat_template": None}
-_SELECTED_FORMATS = {"input_ids": "tokens", "messages": "messages", "completion": "prompt_completion", "text": "text"}
+# The keys of CommandSettings, and what a script does in their place.
+_COMMAND_KEYS = {
+    "early_stopping_patience": "From Python, pass transformers' EarlyStoppingCallback to the Trainer instead",
+    "env": "From Python, set the tracker's variables, such as WANDB_PROJECT, in os.environ instead",
+}
+_NATIVE_OPTIMIZERS = ("adamw", "adamw_torch", "adamw_torch_fused", "adamw_8bit")
+_DPO_LOSSES = ("sigmoid", "ipo", "hinge")
+# Defaults that change the trained weights. A recipe that keeps Horizon's is told of these alone.
+_DECISIVE = (
+    *("max_length", "long_rows", "per_device_train_batch_size", "num_train_epochs", "lr_scheduler_type"),
+    *("warmup_steps", "learning_rate", "assistant_only_loss"),
+)
+
+_RENAMED = {key: target for tool in TOOLS for key, target in tool.renamed.items()}
+_CONVERTED = {key: conversion for tool in TOOLS for key, conversion in tool.converted.items()}
+_DROPPED = {key for tool in TOOLS for key in by_key(tool.dropped)}
+_DIFFERS = {key: text for tool in TOOLS for key, text in by_key(tool.differs).items()}
+_REFUSED = {key: method for tool in TOOLS for key, method in by_key(tool.refused).items()} | by_key(MISSING)
+_OFF = {key: values for tool in TOOLS for key, values in tool.off.items()}
+_TOOL_KEYS = {*_RENAMED, *_CONVERTED, *_DROPPED, *_DIFFERS, *_REFUSED}
 
 
 def known_keys(fields: Collection[str]) -> set[str]:
-    return {*fields, *foreign.RENAMED, *foreign.CONVERTED, *foreign.HARMLESS, *foreign.REFUSED}
+    return {*fields, *foreign.RENAMED, *foreign.CONVERTED, *foreign.HARMLESS, *_TOOL_KEYS, *_COMMAND_KEYS}
+
+
+def identify(keys: Collection[str]) -> Tool | None:
+    """The trainer that a recipe with these keys was written for, or None for Horizon."""
+    return next((tool for tool in TOOLS if any(key in keys for key in tool.markers.split())), None)
 
 
 def _expand_key(spelling: str, value: Any) -> dict[str, Any]:
     """Horizon's keys and values for one key, which may be another trainer's."""
-    if spelling in _NESTED:
-        names = _NESTED[spelling]
-        if not isinstance(value, dict | None) or any(key not in names for key in value or ()):
-            raise UsageError(f"{spelling} cannot be {shown(value)}: it may hold only {', '.join(names)}.")
-        return {names[key]: inner for key, inner in (value or {}).items()}
+    if spelling == "model_init_kwargs":
+        if not isinstance(value, dict | None) or any(key not in _MODEL_ARGUMENTS for key in value or ()):
+            raise UsageError(f"{spelling} cannot be {shown(value)}: it may hold only {', '.join(_MODEL_ARGUMENTS)}.")
+        return {_MODEL_ARGUMENTS[key]: inner for key, inner in (value or {}).items()}
+    if spelling == "special_tokens":
+        if not isinstance(value, dict | None):
+            raise UsageError(f"{spelling} cannot be {shown(value)}: expected a mapping, such as {{pad_token: <pad>}}.")
+        others = dict(value or {})
+        return {key: others.pop(key) for key in ("eos_token", "pad_token") if key in others} | {spelling: others}
     if spelling in ("train_on_inputs", "train_on_prompt"):
         if not isinstance(as_bool(value), bool | None):
             raise UsageError(f"{spelling} cannot be {shown(value)}: expected true or false.")
@@ -56,144 +90,209 @@ def _expand_key(spelling: str, value: Any) -> dict[str, Any]:
     return {foreign.RENAMED.get(spelling, spelling): value}
 
 
-def normalise_keys(values: dict[str, Any]) -> dict[str, Any]:
+def normalise_keys(values: dict[str, Any], translation: Translation) -> dict[str, Any]:
     """Give each setting one name, so that an override meets the recipe's value under any spelling."""
     result: dict[str, Any] = {}
     spelled: dict[str, str] = {}
     for spelling, given in values.items():
-        for key, value in _expand_key(spelling, given).items():
+        try:
+            expanded = _expand_key(spelling, given)
+        except UsageError as error:
+            translation.problems.append(str(error))
+            continue
+        for key, value in expanded.items():
+            if key != spelling and value is not None:
+                translation.renamed.append(f"{spelling} -> {key}")
             if result.get(key) is None:
                 result[key], spelled[key] = value, spelling
             elif value is not None and value != result[key]:
                 both = f"{shown(result[key])} and {shown(value)}"
-                raise UsageError(f"{spelled[key]} and {spelling} both set {key}, to {both}. Keep one.")
+                translation.problems.append(f"{spelled[key]} and {spelling} both set {key}, to {both}. Keep one.")
+    # Axolotl warms up by default, so a 0 must not stay the blank that it became.
+    if result.get("warmup_steps") is None and 0 in (values.get("warmup_ratio"), values.get("warmup_steps")):
+        result["warmup_steps"] = 0
     return result
 
 
-def translate(given: dict[str, Any], fields: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """Horizon's keys with their values, and the keys that have no effect here."""
-    known = known_keys(fields)
-    for key in given:
+def translate_keywords(given: dict[str, Any], fields: Mapping[str, Any]) -> Translation:
+    """Translate the arguments of a call in Python."""
+    translation = Translation(tool=identify(given))
+    translation.values = normalise_keys(given, translation)
+    translate(translation, fields)
+    for key, instead in _COMMAND_KEYS.items():
+        if value := translation.values.pop(key, None):
+            translation.problems.append(f"{written(key, value)} is not supported here. {instead}.")
+    return translation
+
+
+def translate(translation: Translation, fields: Mapping[str, Any]) -> None:
+    """Leave only Horizon's keys in `translation.values`, whose spellings have been normalised."""
+    values, known = translation.values, known_keys(fields)
+    for key, value in list(values.items()):
         if key not in known:
-            raise UsageError(unknown_key(key, known))
-    values = normalise_keys(given)
-    values = {key: value for key, value in values.items() if value is not None or key not in _BLANK_IS_DEFAULT}
-    ignored = _drop_unused_lora(values, fields) + _drop_unsupported(values)
-    _gather_datasets(values)
-    _spread_over_epochs(values, "save", wanted=True)
-    _spread_over_epochs(values, "eval", wanted=bool(values["eval_datasets"] or values.get("eval_split")))
-    return values, ignored
+            translation.problems.append(unknown_key(key, known))
+        blank = (value is None and key in _BLANK_IS_DEFAULT) or (key == "early_stopping_patience" and not value)
+        if key not in known or blank:
+            del values[key]
+    lora_is_off = _settle_lora(translation)
+    _drop_harmless(translation, foreign.HARMLESS.union(foreign.ADAPTER_SETTINGS if lora_is_off else ()))
+    full = values.get("finetuning_type") == "full"
+    for key in _TOOL_KEYS.intersection(values):
+        if is_blank(values[key]) or as_bool(values[key]) in _OFF.get(key, (False,)):
+            del values[key]
+    translation.takes_tool_defaults |= not {*_TOOL_KEYS, *_COMMAND_KEYS}.isdisjoint(values)
+    _read_optimizer(translation)
+    _read_stage(translation)
+    if translation.tool is LLAMA_FACTORY and not full:
+        llama_factory.settle_default_lora(translation)
+    _apply_tables(translation)
+    _read_loss(translation)
+    _read_datasets(translation)
+    _apply_defaults(translation, fields)
+    _drop_unused_lora(translation, fields, lora_is_off)
+    _spread_over_epochs(translation, "save", wanted=True)
+    _spread_over_epochs(translation, "eval", wanted=bool(values["eval_datasets"] or values.get("eval_split")))
+    if values.get("chat_template") and values.get("chat_template_path"):
+        translation.problems.append("chat_template and chat_template_path both give a template. Keep one.")
+    if values.get("early_stopping_patience"):
+        values["metric_for_best_model"] = values.get("metric_for_best_model") or "loss"
 
 
-def log_ignored(keys: list[str]) -> None:
-    if "push_to_hub" in keys:
-        logger.warning("push_to_hub has no effect: Horizon uploads nothing. Run `hf upload` on output_dir afterwards.")
-    if others := [key for key in keys if key != "push_to_hub"]:
-        logger.info("These keys have no effect in Horizon: %s.", ", ".join(others))
+def _settle_lora(translation: Translation) -> bool:
+    """Whether the recipe turns LoRA off, as opposed to not naming it."""
+    values = translation.values
+    if "use_peft" in values:
+        return as_bool(values["use_peft"]) is False or values.get("finetuning_type") == "full"
+    return values.get("finetuning_type") == "full" or (translation.tool is AXOLOTL and not values.get("adapter"))
 
 
-def _drop_unused_lora(values: dict[str, Any], fields: Mapping[str, Any]) -> list[str]:
-    """If LoRA is off, remove its settings, and return those that were not at their defaults."""
-    if as_bool(values.get("use_peft")):
-        return []
-    given = {key: values.pop(key) for key in foreign.LORA_KEYS if key in values}
-    if given and "use_peft" not in values and values.get("finetuning_type") != "full":
-        raise UsageError(f"{next(iter(given))} is a setting of LoRA, which is off. Set use_peft to true or false.")
-    return [key for key, value in given.items() if value != fields[key].default]
-
-
-def _drop_unsupported(values: dict[str, Any]) -> list[str]:
-    """Remove the keys that Horizon lacks. Refuse one that asks for something, and return those with no effect."""
+def _drop_harmless(translation: Translation, harmless: Collection[str]) -> None:
+    values = translation.values
     for key in ("dtype", "torch_dtype"):
-        if (dtype := str(values.get(key)).removeprefix("torch.")) not in ("None", "auto", "bfloat16", "float32"):
-            raise UsageError(f"{key} cannot be {shown(dtype)}: Horizon computes in bfloat16 or float32.")
-    if as_bool(values.get("shuffle_dataset")) and values.get("train_sampling_strategy") == "sequential":
-        raise UsageError("shuffle_dataset contradicts train_sampling_strategy: sequential. Remove one.")
-    # LLaMA-Factory defaults to LoRA, so lora_rank and the like ask for it unless adapters are explicitly off.
-    adapters_off = as_bool(values.get("use_peft")) is False or values.get("finetuning_type") == "full"
-    harmless = foreign.HARMLESS.union(foreign.ADAPTER_SETTINGS.split() if adapters_off else ())
-    ignored = []
+        dtype = str(values.get(key)).removeprefix("torch.")
+        if dtype == "float16":
+            translation.differ(f"{key}: Horizon has no float16, and computes in bf16 on a GPU. bf16: false gives fp32.")
+        elif dtype not in ("None", "auto", "bfloat16", "float32"):
+            translation.expect(key, dtype, "bfloat16 or float32")
+    if translation.is_on("shuffle_dataset") and values.get("train_sampling_strategy") == "sequential":
+        translation.problems.append("shuffle_dataset contradicts train_sampling_strategy: sequential. Remove one.")
+    if as_bool(values.pop("push_to_hub", None)):
+        translation.differ("push_to_hub: Horizon uploads nothing. Run `hf upload` on output_dir afterwards.")
+    translation.dropped += [key for key in list(values) if key in harmless and values.pop(key) is not None]
+
+
+def _read_optimizer(translation: Translation) -> None:
+    name = translation.values.get("optim")
+    if not isinstance(name, str) or name in _NATIVE_OPTIMIZERS:
+        return
+    translation.takes_tool_defaults = True
+    if name in shared.NEAR_8BIT:
+        translation.values["optim"] = "adamw_8bit"
+        translation.differ(f"The optimizer {name} becomes adamw_8bit, which rounds its moments to 8-bit integers.")
+    elif same := by_key(shared.OPTIMIZERS).get(name):
+        translation.values["optim"] = same
+        translation.renamed.append(f"{name} -> {same}")
+    else:
+        del translation.values["optim"]
+        translation.refuse("optim", name, "this optimizer", "It expected 'adamw' or 'adamw_8bit'")
+
+
+def _read_stage(translation: Translation) -> None:
+    stage = translation.values.get("stage")
+    if stage == "pt":
+        llama_factory.pretrain(translation)
+    elif isinstance(stage, str) and stage in llama_factory.STAGES:
+        del translation.values["stage"]
+        translation.refuse("stage", stage, llama_factory.STAGES[stage], "Its stages are sft and dpo")
+
+
+def _read_loss(translation: Translation) -> None:
+    loss = translation.values.get("loss_type")
+    losses = loss if isinstance(loss, list) else [loss]
+    if isinstance(loss, str | list) and (len(losses) != 1 or losses[0] not in _DPO_LOSSES):
+        del translation.values["loss_type"]
+        method = "weighted sums of DPO losses" if len(losses) > 1 else "this loss"
+        translation.refuse("loss_type", loss, method, f"Its DPO losses are {', '.join(_DPO_LOSSES)}")
+
+
+def _apply_tables(translation: Translation) -> None:
+    values = translation.values
+    for key, target in _RENAMED.items():
+        if key in values:
+            translation.put(target, values.pop(key), key)
+    # A template's name leaves first, so that the text that another key gives can take its place.
+    if not shared.is_jinja(values.get("chat_template", "{{")):
+        shared.read_chat_template(translation, "chat_template", values.pop("chat_template"))
+    for key, conversion in _CONVERTED.items():
+        if key in values:
+            conversion.apply(translation, key, values.pop(key))
     for key in list(values):
-        if key in harmless:
-            value = as_bool(values.pop(key))
-            if value is not None and (key != "push_to_hub" or value):
-                ignored.append(key)
-        elif key in foreign.REFUSED:
-            value = values.pop(key)
-            if as_bool(value) not in (None, "", [], {}, *foreign.ALSO_OFF.get(key, (False,))):
-                raise UsageError(f"{key}: {shown(value)} is not supported. {foreign.REFUSED[key]}.")
-    return ignored
+        if key in _DROPPED:
+            del values[key]
+            translation.dropped.append(key)
+        elif key in _DIFFERS:
+            # The value is left out, as it may be a secret.
+            del values[key]
+            translation.differ(f"{key}: {_DIFFERS[key]}.")
+        elif key in _REFUSED:
+            translation.refuse(key, values.pop(key), _REFUSED[key])
 
 
-def as_dataset_list(value: Any) -> list[Any]:
-    """A value of `datasets` as a list, with each bare path spelled out."""
-    entries = [] if value is None else value if isinstance(value, list | tuple) else [value]
-    return [dict(entry) if isinstance(entry, dict | Settings) else {"path": entry} for entry in entries]
+def _read_datasets(translation: Translation) -> None:
+    gather_datasets(translation)
+    for key in ("datasets", "eval_datasets"):
+        entries = translation.values[key]
+        for index, given in enumerate(entries):
+            try:
+                entries[index] = translate_dataset(read_entry(translation, given, f"{key}.{index}"))
+            except UsageError as error:
+                translation.problems.append(f"{key}.{index}: {error}")
+                entries[index] = {"path": given.get("path")}
 
 
-def translate_dataset(entry: dict[str, Any]) -> dict[str, Any]:
-    """One entry of `datasets`, from TRL's or Axolotl's keys."""
-    entry = {key: value for key, value in entry.items() if value is not None}
-    if "fraction" in entry:
-        raise UsageError("fraction is not supported. Use weight, which multiplies this set's own rows.")
-    if "data_dir" in entry:
-        raise UsageError("data_dir is not supported. Name the folder's files with data_files, such as 'folder/*'.")
-    if isinstance(entry.get("columns"), list):
-        # TRL's list selects columns, which matters only where it leaves one shape of several.
-        selected = entry.pop("columns")
-        entry.setdefault("format", next((shape for name, shape in _SELECTED_FORMATS.items() if name in selected), None))
-    if "type" in entry:
-        if (kind := str(entry.pop("type"))) not in _AXOLOTL_TYPES:
-            raise UsageError(f"type cannot be {shown(kind)}: expected {', '.join(_AXOLOTL_TYPES)}.")
-        entry.setdefault("format", _AXOLOTL_TYPES[kind])
-    # Turns with either pair of names are recognised, and so is a file's type.
-    usual = ({"role": "role", "content": "content"}, {"role": "from", "content": "value"})
-    if entry.pop("message_property_mappings", usual[0]) not in usual:
-        raise UsageError("message_property_mappings may name only role and content, or from and value.")
-    entry.pop("ds_type", None)
-    for key, column in (("field_messages", "messages"), ("field", "text")):
-        if key in entry and isinstance(entry.get("columns", {}), dict):
-            entry["columns"] = {column: entry.pop(key), **entry.get("columns", {})}
-    return entry
+def _apply_defaults(translation: Translation, fields: Mapping[str, Any]) -> None:
+    """See Note [Whose defaults]."""
+    if (tool := translation.tool) is None:
+        return
+    unset = {key: value for key, value in tool.defaults(translation).items() if key not in translation.values}
+    if translation.takes_tool_defaults:
+        for key, value in unset.items():
+            translation.default(key, value)
+    elif other := [written(key, unset[key]) for key in _DECISIVE if key in unset and unset[key] != fields[key].default]:
+        translation.differ(f"Unset keys take Horizon's defaults. For those of {tool.name}, add {', '.join(other)}.")
 
 
-def _gather_datasets(values: dict[str, Any]) -> None:
-    """Fold TRL's and LLaMA-Factory's top-level data keys into `datasets` and `eval_datasets`."""
-    train, evaluation = as_dataset_list(values.get("datasets")), as_dataset_list(values.get("eval_datasets"))
-    test_split = values.pop("dataset_test_split", None)
-    if (name := values.pop("dataset_name", None)) is not None:
-        if train:
-            raise UsageError("dataset_name and datasets both give the training data. Keep one.")
-        train, test_split = [{"path": name}], test_split or "test"
-    for key, field, entries in (
-        ("dataset_config", "name", train),
-        ("dataset_train_split", "split", train),
-        ("max_samples", "max_rows", train + evaluation),
-    ):
-        if (value := values.pop(key, None)) is not None:
-            for entry in entries:
-                if entry.get(field) is None:
-                    entry[field] = value
-    evaluates = as_bool(values.get("eval_strategy")) or as_bool(values.get("eval_on_start"))
-    if test_split and evaluates and not evaluation and not values.get("eval_split"):
-        evaluation = [{**entry, "split": test_split} for entry in train]
-    values["datasets"], values["eval_datasets"] = train, evaluation
+def _drop_unused_lora(translation: Translation, fields: Mapping[str, Any], turned_off: bool) -> None:
+    if translation.is_on("use_peft"):
+        return
+    values = translation.values
+    given = {key: values.pop(key) for key in foreign.LORA_KEYS if key in values}
+    refused = any(problem.startswith(("adapter", "finetuning_type")) for problem in translation.problems)
+    if given and "use_peft" not in values and not turned_off and not refused:
+        first = next(iter(given))
+        translation.problems.append(f"{first} is a setting of LoRA, which is off. Set use_peft to true or false.")
+    translation.dropped += [key for key, value in given.items() if value != fields[key].default]
 
 
-def _spread_over_epochs(values: dict[str, Any], job: str, wanted: bool) -> None:
+def _spread_over_epochs(translation: Translation, job: str, wanted: bool) -> None:
     """Turn Axolotl's `saves_per_epoch` or `evals_per_epoch` into a strategy and an interval."""
-    key = f"{job}s_per_epoch"
+    values, key = translation.values, f"{job}s_per_epoch"
     count, epochs = values.pop(key, None), values.get("num_train_epochs", 3)
     if not count or not wanted:
         return
-    if not isinstance(count, int) or count < 0:
-        raise UsageError(f"{key} cannot be {shown(count)}: expected a whole number.")
-    if values.get(f"{job}_steps"):
-        raise UsageError(f"{key} and {job}_steps both set an interval. Keep one.")
-    if count == 1:
+    if not isinstance(count, int) or not 0 < count < 2**32:
+        translation.expect(key, count, "a whole number")
+    elif values.get(f"{job}_steps"):
+        translation.problems.append(f"{key} and {job}_steps both set an interval. Keep one.")
+    elif count == 1 or not isinstance(epochs, int | float) or not 1 < count * epochs < 2**64:
         values.setdefault(f"{job}_strategy", "epoch")
-    elif values.get("max_steps", -1) in (-1, 0) and isinstance(epochs, int | float) and count * epochs > 1:
+        translation.renamed.append(f"{key} -> {job}_strategy")
+    else:
         values.setdefault(f"{job}_strategy", "steps")
         values[f"{job}_steps"] = 1 / (count * epochs)
-    else:
-        raise UsageError(f"{key} needs a run that is counted in epochs. Set {job}_strategy and {job}_steps instead.")
+        translation.renamed.append(f"{key} -> {job}_steps")
+        if values.get("max_steps", -1) not in (-1, 0):
+            translation.differ(
+                f"{key}: with max_steps, its {count * epochs:g} {job}s are spread over the run, whatever the length "
+                f"of an epoch. {job}_steps sets an exact interval."
+            )

@@ -44,13 +44,8 @@ REFUSALS = {
     "Did you mean 'learning_rate'": "lerning_rate: 1e-5",
     "line 3: 'seed' repeats the key of line 1": "seed: 1\npacking: true\nseed: 1",
     "line 3: 'seed' repeats the key of line 2": "<<: {packing: true}\nseed: 1\nseed: 2",
-    "deepspeed: 'ds.json' is not supported. Horizon does its own offloading": "deepspeed: ds.json",
-    "fp16: True .* bf16 or fp32": "fp16: true",
-    "dtype cannot be 'float16'": "model_init_kwargs: {dtype: float16}",
-    "lora_rank: 8 .* lora_r,": "lora_rank: 8",
+    "dtype cannot be 'int8'": "model_init_kwargs: {dtype: int8}",
     "lora_r .* Set use_peft": "lora_r: 8",
-    "template: 'qwen' .* chat_template_path": "template: qwen",
-    "average_tokens_across_devices: False": "average_tokens_across_devices: false",
     "cutoff_len and max_length both set max_length, to 1 and 2": "cutoff_len: 1\nmax_length: 2",
     "warmup_ratio and warmup_steps both": "warmup_ratio: 0.1\nwarmup_steps: 5",
     "dataset_name and datasets both": "dataset_name: a\ndatasets: [b]",
@@ -234,8 +229,10 @@ KEYS = sorted(known_keys(TrainingArguments.model_fields))
 
 def test_any_value_of_any_key_is_taken_or_refused_in_one_line():
     for value in ODD_VALUES:
-        entries = [*DatasetSpec.model_fields, "type", "field", "message_property_mappings"]
-        for values in [{key: value} for key in KEYS] + [{"datasets": [{"path": "a", key: value}]} for key in entries]:
+        entries = [*DatasetSpec.model_fields, "type", "field", "message_property_mappings", "roles", "roles_to_train"]
+        entries += ["chat_template", "chat_template_jinja", "field_prompt", "message_field_role", "train_on_eos"]
+        recipes = [{key: value} for key in KEYS] + [{"datasets": [{"path": "a", key: value}]} for key in entries]
+        for values in recipes:
             try:
                 TrainingArguments(**values)
             except UsageError as error:

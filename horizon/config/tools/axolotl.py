@@ -1,0 +1,308 @@
+"""The keys of Axolotl, other than those of its data sets."""
+
+import re
+from typing import Any
+
+from horizon.config.datasets import as_dataset_list
+from horizon.config.tools.shared import (
+    KERNELS,
+    SHARDING,
+    UNQUANTISED,
+    UNUSED,
+    constant,
+    read_chat_template,
+    tracker,
+    variable,
+)
+from horizon.config.translation import Conversion, Tool, Translation, written
+
+# The packages of the plugins that only change kernels, sharding or logs.
+HARMLESS_PLUGINS = ("cut_cross_entropy", "expert_parallel", "kernels", "liger", "lm_eval", "swanlab")
+_LANGUAGE_MODEL = re.compile(r"\^?(model\\?\.)?language_model(\\?\.)?(\.?\*)?")
+_HEAD_OR_EMBEDDING = re.compile(r"\^?(lm_head|embed_tokens)(\\?\.)?(\.?\*|weight\$?)?")
+
+
+def _adapter(translation: Translation, key: str, value: Any) -> None:
+    if value not in ("lora", "qlora"):
+        translation.refuse(key, value, "this adapter method", "Use lora")
+        return
+    translation.put("use_peft", True, key)
+    if translation.is_on("use_peft"):
+        translation.default("lora_dropout", 0.0)
+        if value == "qlora" and not translation.is_on("load_in_4bit"):
+            translation.differ(f"adapter: qlora. {UNQUANTISED}.")
+
+
+def _target_linear(translation: Translation, key: str, _: Any) -> None:
+    """Axolotl adds all linear layers to the named ones, which matter only if they are something else."""
+    if "lora_target_modules" in translation.overridden:
+        return
+    named = translation.values.pop("lora_target_modules", None)
+    if any(name in str(named) for name in ("embed_tokens", "lm_head")):
+        translation.refuse("lora_target_modules", named, "LoRA on the embedding or the head", "Remove those names")
+    translation.put("lora_target_modules", "all-linear", key)
+
+
+def _preference(translation: Translation, key: str, value: Any) -> None:
+    if value not in ("dpo", "ipo"):
+        name = value.upper() if isinstance(value, str) and value.isalnum() else "this objective"
+        translation.refuse(key, value, name, "Its preference tuning is dpo or ipo")
+        return
+    translation.put("stage", "dpo", key)
+    if value == "ipo":
+        translation.put("loss_type", "ipo", key)
+
+
+def _trl(translation: Translation, key: str, value: Any) -> None:
+    """Of these settings, which are for online methods, DPO reads only beta."""
+    if not isinstance(value, dict):
+        translation.expect(key, value, "a mapping")
+        return
+    if value.get("beta") is not None and translation.values.get("stage") == "dpo":
+        translation.put("beta", value["beta"], "trl.beta")
+    if set(value) - {"beta"}:
+        translation.dropped.append(key)
+
+
+def _plugins(translation: Translation, key: str, value: Any) -> None:
+    for plugin in value if isinstance(value, list) else [value]:
+        if not str(plugin).startswith(tuple(f"axolotl.integrations.{name}." for name in HARMLESS_PLUGINS)):
+            translation.refuse(key, plugin, "this plugin's method")
+    translation.dropped.append(key)
+
+
+def _pretraining_dataset(translation: Translation, key: str, value: Any) -> None:
+    translation.put("datasets", [{"type": "pretrain"} | entry for entry in as_dataset_list(value)], key)
+    translation.default("streaming", True)
+
+
+def _batch_size(translation: Translation, key: str, value: Any) -> None:
+    values = translation.values
+    given, wanted = "per_device_train_batch_size", "gradient_accumulation_steps"
+    if values.get(given) is None:
+        given, wanted = wanted, given
+    if isinstance(value, int) and isinstance(part := values.get(given), int) and 0 < part <= value:
+        translation.put(wanted, value // part, key)
+    else:
+        translation.expect(key, value, "the rows of a step, beside a micro_batch_size that is no larger")
+
+
+def _minimum_rate(translation: Translation, key: str, value: Any) -> None:
+    if translation.values.get("lr_scheduler_type", "cosine") == "cosine":
+        translation.values["lr_scheduler_type"] = "cosine_with_min_lr"
+        translation.put("lr_scheduler_kwargs", {"min_lr_rate": value}, key)
+    else:
+        translation.dropped.append(key)
+
+
+def _excess_length(translation: Translation, key: str, value: Any) -> None:
+    if value == "raise":
+        translation.differ(f"{key}: raise. Horizon leaves long rows out, and does not stop.")
+    translation.put("long_rows", "drop" if value == "raise" else value, key)
+
+
+def _special_tokens(translation: Translation, key: str, value: Any) -> None:
+    """The end and padding tokens have been taken out by now, as spellings of Horizon's keys."""
+    if not isinstance(value, dict):
+        translation.refuse(key, value, "new tokens")
+        return
+    for name, token in value.items():
+        if name in ("eos_token", "pad_token"):
+            translation.put(name, token, f"{key}.{name}")
+        elif name in ("bos_token", "unk_token"):
+            translation.differ(f"{written(name, token)} is not set. Horizon keeps the tokenizer's own.")
+        elif name == "additional_special_tokens":
+            translation.refuse(f"{key}.{name}", token, "new tokens")
+        else:
+            translation.expect(f"A key of {key}", name, "bos_token, eos_token, pad_token or unk_token")
+
+
+def _freeze_encoders(translation: Translation, key: str, _: Any) -> None:
+    translation.put("freeze_vision_tower", True, key)
+    translation.differ(f"{key}: only the vision tower is frozen. Name a projector or audio tower in frozen_parameters.")
+
+
+def _unfrozen(translation: Translation, key: str, value: Any) -> None:
+    """Horizon names what is frozen. Without the model, the one list that can be inverted is the language model."""
+    patterns = [str(pattern) for pattern in value] if isinstance(value, list) else [str(value)]
+    others = [pattern for pattern in patterns if not _LANGUAGE_MODEL.fullmatch(pattern)]
+    if others == patterns or not all(map(_HEAD_OR_EMBEDDING.fullmatch, others)):
+        translation.refuse(key, value, "a list of the parameters to train", "Name the others in frozen_parameters")
+    elif translation.is_on("use_peft"):
+        translation.differ(f"{key}: the adapters train, and nothing else. freeze_vision_tower leaves out a tower's.")
+    else:
+        _freeze_encoders(translation, key, value)
+        if not any("lm_head" in pattern for pattern in others):
+            translation.differ(f"{key}: the head trains too, unless frozen_parameters names lm_head.")
+
+
+def _long_rows(translation: Translation) -> str:
+    texts = {entry.get("format") == "text" for entry in translation.values["datasets"]}
+    if len(texts) > 1 and "long_rows" not in translation.values:
+        translation.differ("Axolotl splits long text and drops other long rows. long_rows holds for every data set.")
+    return "split" if texts == {True} else "drop"
+
+
+def _defaults(translation: Translation) -> dict[str, Any]:
+    values = translation.values
+    defaults = {
+        "max_length": 512,
+        "long_rows": _long_rows(translation),
+        "per_device_train_batch_size": 1,
+        "num_train_epochs": 1,
+        "lr_scheduler_type": "cosine",
+        "warmup_steps": 0.03,
+        "output_dir": "model-out",
+        "save_total_limit": 4,
+        "logging_steps": 10,
+    }
+    if "warmup_steps" not in values and translation.takes_tool_defaults:
+        translation.differ("Axolotl's default warm-up stops at 100 steps. Over 3,300 steps, set warmup_steps: 100.")
+    if not values.get("saves_per_epoch") and not values.get("save_steps"):
+        defaults["save_strategy"] = "epoch"
+    if values["eval_datasets"] or values.get("eval_split"):
+        defaults["per_device_eval_batch_size"] = values.get("per_device_train_batch_size", 1)
+        if not values.get("evals_per_epoch"):
+            defaults["eval_strategy"] = "steps" if values.get("eval_steps") else "epoch"
+    return defaults
+
+
+_TOKENS = Conversion("`eos_token` and `pad_token`. The tokenizer keeps its other special tokens.", _special_tokens)
+
+AXOLOTL = Tool(
+    "Axolotl",
+    markers="adapter base_model rl",
+    renamed={
+        "dpo_beta": "beta",
+        "dpo_loss_type": "loss_type",
+        "mlflow_run_name": "run_name",
+        "swanlab_experiment_name": "run_name",
+        "trackio_run_name": "run_name",
+    },
+    converted={
+        "adapter": Conversion("`lora` and `qlora` are `use_peft`, by default with no dropout.", _adapter),
+        "lora_target_linear": Conversion("`lora_target_modules: all-linear`.", _target_linear),
+        "rl": Conversion("`dpo` and `ipo` are `stage: dpo`.", _preference),
+        "trl": Conversion("Its `beta`.", _trl),
+        "plugins": Conversion(f"Dropped: {', '.join(HARMLESS_PLUGINS)}. Any other is refused.", _plugins),
+        "pretraining_dataset": Conversion("`datasets` of text, with `streaming`.", _pretraining_dataset),
+        "batch_size": Conversion("`gradient_accumulation_steps`, for this many rows in a step.", _batch_size),
+        "cosine_min_lr_ratio": Conversion("The `cosine_with_min_lr` schedule.", _minimum_rate),
+        "excess_length_strategy": Conversion("`long_rows`.", _excess_length),
+        "chat_template_jinja": Conversion("`chat_template`, or `chat_template_path` for a file.", read_chat_template),
+        "special_tokens": _TOKENS,
+        "tokens": Conversion("A mapping is read as `special_tokens`. New tokens are refused.", _special_tokens),
+        "freeze_mm_modules": Conversion("`freeze_vision_tower`.", _freeze_encoders),
+        "unfrozen_parameters": Conversion("The whole language model is `freeze_vision_tower`.", _unfrozen),
+        "curriculum_sampling": constant("train_sampling_strategy", "sequential"),
+        "float32": constant("bf16", False),
+        "use_wandb": tracker("wandb"),
+        "use_mlflow": tracker("mlflow"),
+        "use_comet": tracker("comet_ml"),
+        "use_tensorboard": tracker("tensorboard"),
+        "use_trackio": tracker("trackio"),
+        "wandb_project": variable("WANDB_PROJECT", starts="wandb"),
+        "wandb_entity": variable("WANDB_ENTITY"),
+        "wandb_mode": variable("WANDB_MODE"),
+        "wandb_run_id": variable("WANDB_RUN_ID"),
+        "mlflow_experiment_name": variable("MLFLOW_EXPERIMENT_NAME", starts="mlflow"),
+        "mlflow_tracking_uri": variable("MLFLOW_TRACKING_URI"),
+        "comet_project_name": variable("COMET_PROJECT_NAME", starts="comet_ml"),
+        "comet_workspace": variable("COMET_WORKSPACE"),
+    },
+    dropped={
+        SHARDING: """
+            context_parallel_size ddp deepcompile device device_map dp_replicate_size dp_shard_size
+            expert_parallel_size experimental_skip_move_to_device fsdp_final_state_dict_type fsdp_version
+            heads_k_stride qlora_sharded_model_loading ring_attn_func sequence_parallel_degree tensor_parallel_size
+            world_size""",
+        KERNELS: """
+            batch_flattening bfloat16 chunked_cross_entropy chunked_cross_entropy_num_chunks cut_cross_entropy
+            dpo_padding_free dpo_use_liger_kernel dpo_use_logits_to_keep eager_attention embeddings_skip_upcast
+            experts_implementation flash_attn_cross_entropy flash_attn_fuse_mlp flash_attn_fuse_qkv
+            flash_attn_rms_norm flash_optimum flex_attention flex_attn_compile_kwargs fp32_norms fused_attn_kernel
+            gc_steps gemma4_hybrid_attn_impl gpu_memory_limit layer_offloading liger_cross_entropy
+            liger_rms_norm_gated liger_swiglu llama4_linearized_experts lora_embedding_kernel
+            lora_mlp_kernel lora_o_kernel lora_on_cpu lora_qkv_kernel max_memory peft_autocast_adapter_dtype
+            sage_attention selective_checkpointing tiled_mlp tiled_mlp_num_shards tiled_mlp_use_original_mlp
+            unsloth_cross_entropy_loss unsloth_lora_mlp unsloth_lora_o unsloth_lora_qkv unsloth_rms_norm unsloth_rope
+            use_scattermoe use_sonicmoe""",
+        "Horizon loads and packs the rows itself": """
+            dataset_keep_in_memory hf_use_auth_token max_packed_sequence_len multipack_real_batches
+            num_dataset_shards_to_save pretrain_multipack_attn pretrain_multipack_buffer_size push_dataset_to_hub
+            sample_packing_bin_size sample_packing_eff_est sample_packing_group_size sample_packing_mp_start_method
+            shuffle_before_merging_datasets shuffle_merged_datasets skip_prepare_dataset
+            streaming_multipack_buffer_size total_num_tokens""",
+        "Horizon finds the end of a turn in the chat template, and trains on it": "eot_tokens",
+        "The model's files say this": """
+            cls_model_config is_falcon_derived_model is_llama_derived_model is_mistral_derived_model
+            is_qwen_derived_model lora_fan_in_fan_out model_config_type processor_type tokenizer_legacy
+            tokenizer_save_jinja_files tokenizer_use_fast""",
+        "Horizon has its own logs": """
+            eval_max_new_tokens eval_table_size include_tkps otel_metrics_host otel_metrics_port profiler_steps
+            profiler_steps_start swanlab_completion_log_interval swanlab_completion_max_buffer swanlab_description
+            swanlab_log_completions use_otel_metrics""",
+        "Axolotl does not read them either": "adam_eps eta_min full_finetune",
+        UNUSED: """
+            adam_beta3 adam_epsilon2 bench_dataset bench_split bnb_config_kwargs center_rewards_coefficient cpo_alpha
+            dion_lr dion_momentum dion_rank_fraction dion_rank_multiple_of eaft_k ebft eval_causal_lm_metrics
+            generation_max_new_tokens generation_temperature gptq_disable_exllama gptq_groupsize gptq_model_v1
+            jagged_restart_anneal_steps jagged_restart_warmup_steps kto_desirable_weight kto_undesirable_weight
+            lisa_layers_attribute lisa_step_interval lm_eval_batch_size loss_watchdog_patience lr_div_factor
+            mean_resizing_embeddings merge_method model_quantization_config_kwargs num_generation_samples num_labels
+            orpo_alpha peft_ensure_weight_tying peft_layers_pattern pose_max_context_len pose_num_chunks
+            pose_split_on_token_ids relora_anneal_steps relora_cpu_offload relora_prune_method relora_prune_ratio
+            relora_warmup_steps scaling_softmax_bias scaling_softmax_factor torchdistx_path vllm""",
+    },
+    differs={
+        UNQUANTISED: "model_quantization_config quantize_moe_experts",
+        "Horizon saves the model unquantised": "quantization",
+        "Horizon merges the adapter only with lora_merge: true": "merge_lora",
+        "Horizon keeps repeated rows. Remove them beforehand": "dataset_exact_deduplication",
+        "Horizon keeps short rows. Remove them beforehand": "min_sample_len",
+        "Horizon reads every row. Choose a part with a data set's split": "dataset_shard_idx dataset_shard_num",
+        "Horizon has one length for all rows, max_length": "eval_sequence_len max_prompt_len",
+        "Horizon packs rows in its own order, and keeps them apart": """
+            pretraining_sample_concatenation sample_packing_sequentially""",
+        "Horizon keeps the model's embedding as it is": """
+            fix_untrained_tokens resize_token_embeddings_to_32x shrink_embeddings""",
+        "Horizon uses the config, tokenizer and processor that come with the model": """
+            base_model_config image_resize_algorithm image_size tokenizer_config tokenizer_use_mistral_common""",
+        "Horizon takes these from each row's system and chat_template_kwargs columns": """
+            chat_template_kwargs default_system_message""",
+        "Horizon's schedule is the plain one, with a linear warm-up": "cosine_constant_lr_ratio lr_quadratic_warmup",
+        "Horizon gives all parameters one learning rate": "embedding_lr embedding_lr_scale lr_groups",
+        "Horizon stops a run for a loss that is not finite, but not for a high one": "loss_watchdog_threshold",
+        "Horizon saves as save_strategy says, and on SIGTERM": "dynamic_checkpoint save_first_step",
+        "Horizon evaluates the loss, and generates nothing": """
+            do_bench_eval do_causal_lm_eval generate_samples lm_eval_tasks""",
+        "Horizon does not pass this to the tracker": """
+            comet_experiment_config comet_experiment_key comet_mode comet_online hf_mlflow_log_artifacts
+            swanlab_log_model trackio_project_name wandb_log_model wandb_watch""",
+    },
+    refused={
+        "quantisation-aware training (QAT)": "qat",
+        "training on GPTQ weights": "gptq",
+        "process reward models (PRM)": "process_reward_model",
+        "diffusion training": "diffusion",
+        "distillation": "kd_alpha kd_ce_alpha kd_temperature kd_trainer",
+        "DoRA": "peft_use_dora",
+        "ReLoRA": "jagged_restart_steps relora relora_steps",
+        "LoftQ or other quantised adapters": "peft",
+        "other ways to initialise LoRA, such as PiSSA": "peft_init_lora_weights",
+        "LoRA on chosen or repeated layers": "peft_layer_replication peft_layers_to_transform",
+        "LISA": "lisa_n_layers",
+        "Spectrum": "spectrum_model_name spectrum_top_fraction",
+        "the EAFT loss": "use_eaft",
+        "weighted preference optimisation (WPO)": "dpo_use_weighting",
+        "DPO on length-normalised log-probabilities": "dpo_norm_loss",
+        "PoSE": "use_pose",
+        "shifted sparse attention (LongLoRA)": "s2_attention",
+        "scaled softmax (SSMax)": "scaling_softmax",
+        "training from random weights": "reinit_weights",
+        "changes to the model's config": "model_config overrides_of_model_config overrides_of_model_kwargs",
+        "a trainer class of your own": "trainer_cls",
+    },
+    off={"peft_init_lora_weights": (True,)},
+    defaults=_defaults,
+)

@@ -1,0 +1,172 @@
+"""The keys of LLaMA-Factory."""
+
+import re
+from typing import Any
+
+from horizon.config.datasets import as_dataset_list
+from horizon.config.tools.shared import KERNELS, SHARDING, UNQUANTISED, UNUSED, constant, read_chat_template
+from horizon.config.translation import Conversion, Tool, Translation
+
+STAGES = {"rm": "reward models", "ppo": "PPO", "kto": "KTO", "grpo": "GRPO"}
+_VISION_TEMPLATES = re.compile(r"(?<![a-z])vl|llava|mllama|minicpm_[ov]|omni|paligemma|pixtral|glm4_?\d?v")
+_PROJECTOR = "Horizon's freeze_vision_tower covers the tower alone. To freeze a projector, name it in frozen_parameters"
+
+
+def _finetuning_type(translation: Translation, key: str, value: Any) -> None:
+    if value == "lora":
+        translation.put("use_peft", True, key)
+        _default_lora(translation)
+    elif value == "freeze":
+        fix = "Set finetuning_type: full, and name the layers to leave alone in frozen_parameters"
+        translation.refuse(key, value, "freezing by a count of layers", fix)
+    elif value == "oft":
+        translation.refuse(key, value, "orthogonal fine-tuning (OFT)", "Use lora or full")
+    else:
+        translation.expect(key, value, "lora or full")
+
+
+def _default_lora(translation: Translation) -> None:
+    if not translation.is_on("use_peft"):
+        return
+    translation.default("lora_r", 8)
+    if isinstance(rank := translation.values["lora_r"], int):
+        translation.default("lora_alpha", 2 * rank)
+    translation.default("lora_dropout", 0.0)
+    translation.default("lora_target_modules", "all-linear")
+
+
+def _lora_target(translation: Translation, key: str, value: Any) -> None:
+    translation.put("lora_target_modules", "all-linear" if value in ("all", ["all"]) else value, key)
+
+
+def _template(translation: Translation, key: str, value: Any) -> None:
+    read_chat_template(translation, key, value)
+    if translation.tool is not LLAMA_FACTORY:
+        return
+    # Horizon refuses freeze_vision_tower for a model that has none, and only the template tells them apart.
+    if _VISION_TEMPLATES.search(str(value)):
+        translation.default("freeze_vision_tower", True)
+        translation.differ(f"By default LLaMA-Factory also freezes the projector. {_PROJECTOR}.")
+    elif "freeze_vision_tower" not in translation.values:
+        translation.differ("If the model has a vision tower, LLaMA-Factory freezes it. Set freeze_vision_tower: true.")
+
+
+def _freeze_language_model(translation: Translation, key: str, _: Any) -> None:
+    translation.put("frozen_parameters", ["*language_model", "lm_head"], key)
+
+
+def pretrain(translation: Translation) -> None:
+    """`stage: pt` is next-token training on plain text, packed, with nothing cut off."""
+    translation.values["stage"] = "sft"
+    translation.takes_tool_defaults = True
+    translation.renamed.append("stage: pt -> stage: sft, on text")
+    translation.default("packing", True)
+    if translation.is_on("packing"):
+        translation.default("long_rows", "split")
+        translation.differ("stage: pt joins all text and cuts it into blocks. Horizon keeps packed documents apart.")
+    for key in ("datasets", "eval_datasets"):
+        translation.values[key] = [{"format": "text"} | each for each in as_dataset_list(translation.values.get(key))]
+
+
+def settle_default_lora(translation: Translation) -> None:
+    """LoRA is this tool's default, so a recipe need not name it."""
+    values = translation.values
+    if "finetuning_type" in values or "use_peft" in values:
+        return
+    if translation.takes_tool_defaults:
+        values["finetuning_type"] = "lora"
+    else:
+        translation.differ("All weights are trained. For LLaMA-Factory's default, add finetuning_type: lora.")
+
+
+def _defaults(translation: Translation) -> dict[str, Any]:
+    if str(folder := translation.values.get("dataset_dir")).startswith(("REMOTE:", "ONLINE")):
+        translation.differ(f"dataset_dir: Horizon reads dataset_info.json from a local folder, not from {folder!r}.")
+    return {"max_length": 2048}
+
+
+LLAMA_FACTORY = Tool(
+    "LLaMA-Factory",
+    markers="cutoff_len finetuning_type lora_rank lora_target template",
+    renamed={
+        "early_stopping_steps": "early_stopping_patience",
+        "lora_rank": "lora_r",
+        "moe_aux_loss_coef": "router_aux_loss_coef",
+        "swanlab_run_name": "run_name",
+    },
+    converted={
+        "lora_target": Conversion("`lora_target_modules`, where `all` is `all-linear`.", _lora_target),
+        "finetuning_type": Conversion(
+            "`lora` is `use_peft`, by default on all linear layers, with rank 8, twice that as alpha, and no dropout.",
+            _finetuning_type,
+        ),
+        "template": Conversion(
+            "Gives way to the model's own. That of a vision-language model sets `freeze_vision_tower`.", _template
+        ),
+        "freeze_language_model": Conversion("`frozen_parameters`.", _freeze_language_model),
+        "disable_shuffling": constant("train_sampling_strategy", "sequential"),
+    },
+    dropped={
+        SHARDING: "use_hyper_parallel use_mca use_kt kt_optimize_rule cpu_infer chunk_size",
+        KERNELS: """
+            offload_folder upcast_layernorm upcast_lmhead_output use_reentrant_gc use_unsloth use_unsloth_gc
+            use_v1_kernels""",
+        "Horizon loads the model and the rows itself": """
+            buffer_size cache_dir data_shared_file_system hf_hub_token ms_hub_token om_hub_token tokenized_path
+            use_fast_tokenizer""",
+        "Horizon has its own logs": "include_effective_tokens_per_second print_param_status",
+        "They are for generating": """
+            do_sample eval_num_beams infer_backend infer_dtype length_penalty max_new_tokens num_beams
+            repetition_penalty skip_special_tokens top_k top_p use_kv_cache""",
+        "Horizon reads no video or audio": """
+            audio_sampling_rate use_audio_in_video video_fps video_max_pixels video_maxlen video_min_pixels""",
+        UNUSED: """
+            adapter_folder apollo_layerwise apollo_proj apollo_proj_type apollo_rank apollo_scale apollo_scale_front
+            apollo_scale_type apollo_target apollo_update_interval asft_alpha badam_mask_mode badam_mode
+            badam_start_block badam_switch_interval badam_switch_mode badam_update_ratio badam_verbose
+            create_new_adapter double_quantization freeze_extra_modules freeze_trainable_layers
+            freeze_trainable_modules galore_layerwise galore_proj_type galore_rank galore_scale galore_target
+            galore_update_interval init_special_tokens kto_chosen_weight kto_rejected_weight module_dropout
+            oft_block_size oft_rank oft_target pissa_convert pissa_iter ppo_buffer_size ppo_epochs ppo_score_norm
+            ppo_target ppo_whiten_rewards quantization_device_map quantization_method quantization_type
+            ref_model_quantization_bit reward_model_adapters reward_model_quantization_bit reward_model_type""",
+    },
+    differs={
+        UNQUANTISED: "quantization_bit",
+        _PROJECTOR: "freeze_multi_modal_projector",
+        "Horizon sizes images as the model's processor does. Resize them beforehand": """
+            crop_to_patches image_do_pan_and_scan image_max_pixels image_min_pixels image_resolution""",
+        "Horizon does not look for images there. Give their paths in the rows": "media_dir",
+        "Horizon shuffles all rows together. To change a data set's share, give it a weight": """
+            interleave_probs mix_strategy""",
+        "Horizon renders chats with the model's template, as the rows have them": """
+            default_system enable_thinking split_special_tokens tool_format""",
+        "Horizon keeps the model's vocabulary": "resize_vocab",
+        "Horizon leaves padding out of the loss": "ignore_pad_token_for_loss",
+        "Horizon evaluates one loss, over all the evaluation data": "compute_accuracy eval_on_each_dataset",
+    },
+    refused={
+        "the GaLore optimizer": "use_galore",
+        "the APOLLO optimizer": "use_apollo",
+        "the BAdam optimizer": "use_badam",
+        "the Adam-mini optimizer": "use_adam_mini",
+        "the Muon optimizer": "use_muon",
+        "the DFT loss": "use_dft_loss",
+        "the ASFT loss": "use_asft_loss",
+        "the EAFT loss": "use_eaft_loss",
+        "PiSSA": "pissa_init",
+        "LLaMA Pro": "use_llama_pro",
+        "mixture-of-depths": "mixture_of_depths",
+        "shifted sparse attention (LongLoRA)": "shift_attn",
+        "training from random weights": "train_from_scratch",
+        "a reference other than the starting model": "ref_model ref_model_adapters",
+        "exporting as a job of its own": "export_dir",
+    },
+    off={
+        "enable_thinking": (True,),
+        "finetuning_type": ("full",),
+        "ignore_pad_token_for_loss": (True,),
+        "mix_strategy": ("concat",),
+    },
+    defaults=_defaults,
+)

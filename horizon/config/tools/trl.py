@@ -1,0 +1,160 @@
+"""The keys of TRL, and of the alignment handbook, which adds a few to them."""
+
+from typing import Any
+
+from horizon.config.tools.shared import UNUSED
+from horizon.config.translation import Conversion, Tool, Translation
+
+_MIXTURE_KEYS = {"id": "path", "config": "name", "split": "split", "columns": "columns", "weight": "weight"}
+_CUTS = "Horizon cuts a row only at its end, at max_length"
+_NAMES = ("output_dir", "run_name", "hub_model_id")
+
+
+def _imply_pairs(translation: Translation) -> None:
+    """Only a preference recipe has this key, even where it leaves beta at its default."""
+    if "stage" not in translation.values:
+        translation.default("beta", 0.1)
+
+
+def _prompt_length(translation: Translation, key: str, _: Any) -> None:
+    _imply_pairs(translation)
+    translation.differ(f"{key}: {_CUTS}.")
+
+
+def _mixture(translation: Translation, key: str, value: Any) -> None:
+    entries = value.get("datasets") if isinstance(value, dict) else None
+    if not isinstance(entries, list) or set(value) - {"datasets", "seed", "test_split_size"}:
+        translation.expect(key, value, "a list of datasets, and at most seed and test_split_size beside it")
+        return
+    if wrong := [entry for entry in entries if not isinstance(entry, dict) or set(entry) - set(_MIXTURE_KEYS)]:
+        translation.expect(f"An entry of {key}", wrong[0], f"only {', '.join(_MIXTURE_KEYS)}")
+        return
+    datasets = [{"split": "train"} | {_MIXTURE_KEYS[name]: item for name, item in entry.items()} for entry in entries]
+    for entry in datasets:
+        if entry.get("name") == "default":
+            del entry["name"]
+        if isinstance(columns := entry.get("columns"), list) and "chosen" in columns:
+            del entry["columns"]
+            _imply_pairs(translation)
+    if "dataset_name" not in translation.overridden:
+        translation.put("datasets", datasets, key)
+    if value.get("test_split_size") and "eval_datasets" not in translation.overridden:
+        translation.put("eval_split", value["test_split_size"], f"{key}.test_split_size")
+    if value.get("seed") is not None:
+        translation.dropped.append(f"{key}.seed")
+
+
+def _mixer(translation: Translation, key: str, value: Any) -> None:
+    """The handbook's older mixture: a share of the first rows of each set's training splits."""
+    splits = translation.values.pop("dataset_splits", None) or ["train", "test"]
+    names = translation.values.pop("dataset_configs", None) or []
+    if not (isinstance(value, dict) and isinstance(splits, list) and isinstance(names, list)):
+        translation.expect(key, value, "data sets mapped to shares, with lists in dataset_splits and dataset_configs")
+        return
+    train, test = [], []
+    for index, (path, share) in enumerate(value.items()):
+        entry = {"path": path, "name": names[index] if index < len(names) else None}
+        train += [entry | {"split": split, "weight": share} for split in splits if "train" in str(split)]
+        test += [entry | {"split": split} for split in splits if "train" not in str(split)]
+        if share != 1:
+            translation.differ(f"{key}: a share below 1 is a random sample here, and the first rows in the handbook.")
+    translation.put("datasets", train, key)
+    if "datasets" not in translation.overridden:
+        translation.put("eval_datasets", test, key)
+
+
+def _packing_strategy(translation: Translation, key: str, value: Any) -> None:
+    if value in ("bfd_split", "bfd-requeue", "wrapped"):
+        translation.put("long_rows", "split", key)
+        if value == "wrapped":
+            translation.differ(f"{key}: wrapped cuts rows to fill each sequence. Horizon splits only the long ones.")
+    else:
+        translation.expect(key, value, "bfd, bfd_split or wrapped")
+
+
+def _infer_stage(translation: Translation) -> None:
+    """These recipes have no stage: the script that reads them decides it."""
+    values = translation.values
+    if "stage" in values or "beta" not in values:
+        return
+    # With nothing else to go by, a beta at its default is the harmless key of an SFT recipe.
+    if values["beta"] == 0.1 and not translation.takes_tool_defaults:
+        translation.differ("beta has no effect under stage: sft. If this recipe is for DPO, set stage: dpo.")
+        return
+    translation.takes_tool_defaults = True
+    values["stage"] = "dpo"
+    translation.renamed.append("beta -> stage: dpo")
+    for method in ("ORPO", "KTO", "SimPO"):
+        if any(method.lower() in str(values.get(name)).lower() for name in _NAMES):
+            translation.problems.append(
+                f"The run is named after {method}, which Horizon does not offer. To train it with DPO, set stage: dpo."
+            )
+
+
+def _scale_router_loss(translation: Translation) -> None:
+    """TRL averages the router's loss over a step's micro-batches, and Horizon sums it, as transformers does."""
+    key, values = "router_aux_loss_coef", translation.values
+    weight, steps = values.get(key), values.get("gradient_accumulation_steps", 1)
+    if not (isinstance(weight, float) and weight and isinstance(steps, int) and 1 < steps < 2**32):
+        return
+    if translation.takes_tool_defaults:
+        values[key] = weight / steps
+        translation.renamed.append(f"{key} -> itself over gradient_accumulation_steps, which is TRL's weight")
+    else:
+        translation.differ(f"{key} counts once for each micro-batch. For TRL's mean, divide TRL's value by {steps}.")
+
+
+def _defaults(translation: Translation) -> dict[str, Any]:
+    _infer_stage(translation)
+    _scale_router_loss(translation)
+    values = translation.values
+    if values.get("stage") == "dpo":
+        return {"learning_rate": 1e-6, "logging_steps": 10}
+    return {"learning_rate": 2e-5, "assistant_only_loss": False, "logging_steps": 10}
+
+
+TRL = Tool(
+    "TRL",
+    markers="dataset_mixer dataset_mixture dataset_name hub_model_revision max_prompt_length",
+    renamed={"text_column": "dataset_text_field"},
+    converted={
+        "dataset_mixture": Conversion("`datasets`, and `eval_split` from its `test_split_size`.", _mixture),
+        "dataset_mixer": Conversion("`datasets` and `eval_datasets`, by `dataset_splits`.", _mixer),
+        "max_prompt_length": Conversion("Marks a DPO recipe. The prompt gets no limit of its own.", _prompt_length),
+        "packing_strategy": Conversion("`bfd_split` and `wrapped` set `long_rows: split`.", _packing_strategy),
+    },
+    dropped={
+        "Horizon uploads nothing": "hub_model_revision",
+        "Horizon picks its own kernels": "use_flash_attention_2 use_liger_loss use_logits_to_keep",
+        UNUSED: """
+            dataset_configs dataset_splits discopop_tau f_alpha_divergence_coef ref_model_mixup_alpha
+            ref_model_sync_steps""",
+    },
+    differs={
+        _CUTS: "max_completion_length truncation_mode",
+        "Horizon prepares the rows itself": "dataset_kwargs",
+        "Horizon adds no empty system message": "auto_insert_empty_system_msg",
+        "Horizon uses the tokenizer that comes with the model": "tokenizer_name_or_path",
+    },
+    refused={
+        "DPO with another f-divergence": "f_divergence_type",
+        "a reference model that follows the policy (TR-DPO)": "sync_ref_model",
+        "weighted preference optimisation (WPO)": "use_weighting",
+        "DPO without a reference": "reference_free",
+        "KTO": "desirable_weight undesirable_weight",
+        "GRPO or RLOO": "num_generations reward_funcs reward_model_name_or_path use_vllm",
+        "distillation": "lmbda teacher_model_name_or_path",
+        "adapters for other tasks than causal language modelling": "lora_task_type",
+    },
+    off={
+        "discopop_tau": (0.05,),
+        "f_alpha_divergence_coef": (0.5,),
+        "f_divergence_type": ("reverse_kl",),
+        "lora_task_type": ("CAUSAL_LM",),
+        "packing_strategy": ("bfd", "ffd"),
+        "ref_model_mixup_alpha": (0.6,),
+        "ref_model_sync_steps": (512,),
+        "truncation_mode": ("keep_start",),
+    },
+    defaults=_defaults,
+)

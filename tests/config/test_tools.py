@@ -1,0 +1,244 @@
+"""Recipes of other trainers: what they mean here, what the user is told, and what is refused."""
+
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import yaml
+
+from horizon import TrainingArguments, UsageError
+from horizon.config import foreign
+from horizon.config.arguments import lora_target_pattern
+from horizon.config.recipe import read_recipe
+from horizon.config.schema import RecipeError
+from horizon.config.tools import TOOLS
+from horizon.config.tools.missing import MISSING
+from horizon.config.writing import recipe_text
+
+AXOLOTL = "base_model: m\n"
+LORA = AXOLOTL + "adapter: lora\n"
+FACTORY = "dataset: a\ntemplate: qwen\n"
+MIXTURE = "dataset_mixture: {datasets: [{id: a, config: b, columns: [messages], weight: 0.5}], test_split_size: 9}\n"
+TEMPLATE = "{% for m in messages %}\n{{ m.content }} é \n{% endfor %}"
+
+
+@pytest.fixture
+def read(tmp_path):
+    """Reads a recipe, and checks on the way that its converted form means the same and converts to itself."""
+
+    def read(text, *overrides):
+        (path := tmp_path / "recipe.yaml").write_text(text, encoding="utf-8")
+        recipe = read_recipe(path, overrides)
+        path.write_text(converted := recipe_text(recipe), encoding="utf-8")
+        again = read_recipe(path)
+        assert (again.args, again.command, again.chat_template) == (recipe.args, recipe.command, recipe.chat_template)
+        assert recipe_text(again) == converted and not again.translation.differences
+        return recipe
+
+    return read
+
+
+def settings(recipe):
+    """The converted recipe as a YAML 1.1 library reads it."""
+    return yaml.safe_load(recipe_text(recipe))
+
+
+def test_an_axolotl_recipe_takes_axolotls_defaults(read):
+    assert settings(read(LORA + "lora_r: 4\nlora_target_linear: true\nlearning_rate: 2e-5\ndatasets: [a]")) == {
+        "model_name_or_path": "m",
+        "use_peft": True,
+        "lora_r": 4,
+        "lora_dropout": 0,
+        "lora_target_modules": ["all-linear"],
+        "datasets": [{"path": "a"}],
+        "max_length": 512,
+        "long_rows": "drop",
+        "per_device_train_batch_size": 1,
+        "num_train_epochs": 1,
+        "learning_rate": 2e-5,
+        "lr_scheduler_type": "cosine",
+        "warmup_steps": 0.03,
+        "output_dir": "model-out",
+        "save_strategy": "epoch",
+        "save_total_limit": 4,
+        "logging_steps": 10,
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (LORA + "warmup_ratio: 0\nsave_strategy: no", {"warmup_steps": 0, "save_strategy": "no"}),
+        (LORA + "datasets: [{path: a, type: completion}]", {"long_rows": "split"}),
+        (LORA + "excess_length_strategy: truncate", {"long_rows": "truncate"}),
+        (LORA + "val_set_size: 0.1\neval_steps: 5", {"eval_strategy": "steps", "per_device_eval_batch_size": 1}),
+        (LORA + "lora_r: 16\nlora_alpha: 8\npeft_use_rslora: true", {"lora_alpha": 32}),
+        (LORA + "batch_size: 8\nmicro_batch_size: 2", {"gradient_accumulation_steps": 4}),
+        (LORA + "cosine_min_lr_ratio: 0.1", {"lr_scheduler_kwargs": {"min_lr_rate": 0.1}}),
+        (AXOLOTL + "adapter:\nlora_r: 8\nseed:\noptimizer: paged_adamw_32bit", {"lora_r": None, "optim": "adamw"}),
+        (AXOLOTL + "optimizer: adamw_bnb_8bit", {"optim": "adamw_8bit", "num_train_epochs": 1}),
+        (AXOLOTL + "rl: ipo\nrl_beta: 0.3", {"stage": "dpo", "loss_type": "ipo", "beta": 0.3}),
+        (AXOLOTL + "unfrozen_parameters: [^model.language_model.*, lm_head]", {"freeze_vision_tower": True}),
+        (AXOLOTL + "wandb_project: p", {"report_to": ["wandb"], "env": {"WANDB_PROJECT": "p"}}),
+        (AXOLOTL + "chat_template: jinja\nchat_template_jinja: t.jinja", {"chat_template_path": "t.jinja"}),
+        (AXOLOTL + "chat_template: jinja\nchat_template_jinja: '{{ x }}'", {"chat_template": "{{ x }}"}),
+        (AXOLOTL + "num_epochs: 2\nsaves_per_epoch: 2\nmax_steps: 8", {"save_steps": 0.25}),
+        (
+            AXOLOTL + "pretraining_dataset: [{path: a, text_column: body}]",
+            {"streaming": True, "datasets": [{"path": "a", "format": "text", "columns": {"text": "body"}}]},
+        ),
+        (
+            AXOLOTL + "rl: dpo\ndatasets: [{path: a, type: chat_template.default, field_chosen: good}]",
+            {"datasets": [{"path": "a", "columns": {"prompt": "messages", "chosen": "good"}}]},
+        ),
+        (
+            AXOLOTL + "datasets: [{path: a, type: {field_instruction: q, field_output: r}}]",
+            {"datasets": [{"path": "a", "format": "alpaca", "columns": {"instruction": "q", "output": "r"}}]},
+        ),
+        (FACTORY, {"use_peft": True, "lora_r": 8, "lora_alpha": 16, "lora_dropout": 0, "max_length": 2048}),
+        (FACTORY + "lora_rank: 32\nlora_target: q, v", {"lora_alpha": 64, "lora_target_modules": ["q", "v"]}),
+        (FACTORY + "finetuning_type: full\nlora_rank: 32", {"use_peft": None, "freeze_vision_tower": None}),
+        ("template: qwen2_vl", {"freeze_vision_tower": True}),
+        (FACTORY + "stage: pt", {"packing": True, "long_rows": "split", "datasets": [{"path": "a", "format": "text"}]}),
+        (FACTORY + "eval_strategy: epoch\nearly_stopping_steps: 2", {"early_stopping_patience": 2}),
+        (
+            MIXTURE,
+            {
+                "datasets": [{"path": "a", "name": "b", "split": "train", "format": "messages", "weight": 0.5}],
+                "eval_split": 9,
+                "assistant_only_loss": False,
+                "learning_rate": 2e-5,
+                "stage": None,
+            },
+        ),
+        ("dataset_name: a\nbeta: 0.01", {"stage": "dpo", "learning_rate": 1e-6, "assistant_only_loss": None}),
+        ("dataset_mixture: {datasets: [{id: a, columns: [chosen, rejected]}]}", {"stage": "dpo"}),
+        ("dataset_mixer: {a: 1.0}", {"eval_datasets": [{"path": "a", "split": "test"}]}),
+        (MIXTURE + "router_aux_loss_coef: 0.5\ngradient_accumulation_steps: 4", {"router_aux_loss_coef": 0.125}),
+        ("fp16: true\nbf16: false", {"bf16": None}),
+    ],
+)
+def test_a_key_means_what_it_means_in_its_tool(read, text, expected):
+    converted = settings(read(text))
+    assert {key: converted.get(key) for key in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "same_as", "advice"),
+    [
+        (AXOLOTL + "adapter:\nfsdp: []\nflash_attention: true", {"model_name_or_path": "m"}, "long_rows: drop"),
+        ("cutoff_len: 9\ndo_train: true", {"max_length": 9}, "finetuning_type: lora"),
+        ("dataset_name: a", {"datasets": "a"}, "assistant_only_loss: false"),
+        ("dataset_name: a\nbeta: 0.1", {"datasets": "a"}, "set stage: dpo"),
+    ],
+)
+def test_basic_keys_keep_horizons_defaults_and_say_what_differs(read, text, same_as, advice):
+    recipe = read(text)
+    assert recipe.args == TrainingArguments(**same_as)
+    assert advice in " ".join(recipe.translation.differences)
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        (LORA + "load_in_8bit: true", "unquantised"),
+        (AXOLOTL + "adapter: qlora", "unquantised"),
+        (FACTORY + "quantization_bit: 4", "unquantised"),
+        (FACTORY, "If the model has none"),
+        (LORA + "chat_template: llama3", "chat_template: llama3 gives way"),
+        (LORA + "optimizer: adamw_torch_4bit", "adamw_torch_4bit becomes adamw_8bit"),
+        (LORA + "datasets: [{path: a, type: alpaca}]", "a prompt of its own"),
+        (LORA + "datasets: [{path: a, drop_system_message: true}]", "keeps system messages"),
+        (LORA + "datasets: [{path: a, type: completion}, b]", "holds for every data set"),
+        (LORA + "special_tokens: {bos_token: <s>}", "bos_token: <s> is not set"),
+        ("neftune_noise_alpha: 5", "no noise"),
+    ],
+)
+def test_what_changes_the_result_is_warned_of(read, text, warning):
+    assert warning in " ".join(read(text).translation.differences)
+
+
+@pytest.mark.parametrize(
+    ("text", "method"),
+    [
+        (AXOLOTL + "rl: orpo", "ORPO"),
+        (AXOLOTL + "adapter: llama-adapter\nlora_r: 8", "llama-adapter"),
+        (AXOLOTL + "optimizer: muon", "muon"),
+        (AXOLOTL + "plugins: [axolotl.integrations.liger.LigerPlugin, mine.Plugin]", "mine.Plugin"),
+        (AXOLOTL + "tokens: [<new>]", "new tokens"),
+        (AXOLOTL + "unfrozen_parameters: [lm_head]", "frozen_parameters"),
+        (AXOLOTL + "datasets: [{path: a, roles_to_train: [user]}]", "chosen roles"),
+        (AXOLOTL + "datasets: [{path: a, roles: {user: [gpt]}}]", "words for roles"),
+        (LORA + "lora_modules_to_save: [lm_head]", "modules_to_save"),
+        (LORA + "lora_r: 8\nlora_alpha: 16\npeft_use_rslora: true", "rsLoRA.*lora_alpha: 45"),
+        (LORA + "use_peft: false", "adapter and use_peft both"),
+        (FACTORY + "use_galore: true\ngalore_rank: 8", "GaLore"),
+        (FACTORY + "stage: kto", "KTO"),
+        (FACTORY + "stage: dpo\npref_loss: simpo", "simpo"),
+        (FACTORY + "finetuning_type: oft\nlora_alpha: 8", "OFT"),
+        ("dataset_name: a\nbeta: 0.05\noutput_dir: zephyr-orpo", "ORPO"),
+        ("env: {PYTHONPATH: .}", "Set it in the shell"),
+        ("early_stopping_patience: 2", "Set eval_strategy"),
+    ],
+)
+def test_another_method_is_refused_by_name_and_nothing_else_is(read, text, method):
+    with pytest.raises(RecipeError, match=method) as caught:
+        read(text)
+    assert len(caught.value.args) == 1
+
+
+def test_all_problems_come_at_once(read):
+    text = "rl: kto\nsed: 1\nseed: x\ndatasets: [{name: a}, {path: b, wieght: 1}]\npacking: true\nmax_length:\n"
+    with pytest.raises(RecipeError) as caught:
+        read(text + "warmup_ratio: 7\nlr_scheduler: rex")
+    causes = ("KTO", "'sed'", "seed cannot", "'path' is missing", "'wieght'", "Set max_length", "warmup_ratio", "rex")
+    assert [sum(cause in problem for problem in caught.value.args) for cause in causes] == [1] * len(causes)
+
+
+@pytest.mark.parametrize(
+    ("text", "override", "expected"),
+    [
+        (FACTORY + "lora_rank: 4", "lora_r=2", {"lora_r": 2, "lora_alpha": 4}),
+        (FACTORY + "lora_r: 4", "lora_rank=2", {"lora_r": 2}),
+        (LORA + "lora_r: 4", "use_peft=false", {"use_peft": False, "lora_r": None}),
+        (MIXTURE, "datasets=mine", {"datasets": [{"path": "mine"}], "eval_split": 9}),
+        (AXOLOTL + "wandb_project: p", "report_to=none", {"report_to": None}),
+        ("chat_template: '{{ x }}'", "chat_template_path=t.jinja", {"chat_template": None}),
+        ("use_peft: true", "lora_rank=2", {"lora_r": 2, "max_length": None}),
+    ],
+)
+def test_an_override_beats_what_a_key_implies(read, text, override, expected):
+    converted = settings(read(text, override))
+    assert {key: converted.get(key) for key in expected} == expected
+
+
+def test_a_templates_text_reaches_the_run(read, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache := tmp_path / "cache"))
+    recipe = read(yaml.safe_dump({"chat_template": TEMPLATE}))
+    assert not cache.exists()
+    for args in (recipe.arguments(), TrainingArguments(chat_template=TEMPLATE)):
+        assert Path(args.chat_template_path).read_text(encoding="utf-8") == TEMPLATE
+
+
+def test_a_pattern_of_targets_stays_whole(read):
+    pattern = r"layers\.\d{1,2}\.(q|v)_proj"
+    assert lora_target_pattern(read(LORA + f"lora_target_modules: '{pattern}'").args) == pattern
+    assert lora_target_pattern(read(LORA + "lora_target_modules: self_attn.q_proj").args) is None
+
+
+def test_no_secret_is_repeated(read):
+    recipe = read(FACTORY + "swanlab_api_key: SECRET\nhf_hub_token: SECRET")
+    assert "swanlab_api_key" in repr(recipe) and "SECRET" not in repr(recipe)
+
+
+def test_python_is_not_left_to_think_that_it_stops_early():
+    with pytest.raises(UsageError, match="EarlyStoppingCallback"):
+        TrainingArguments(early_stopping_patience=2, eval_strategy="epoch")
+
+
+def test_no_key_has_two_meanings():
+    tables = [MISSING, *(table for tool in TOOLS for table in (tool.dropped, tool.differs, tool.refused))]
+    keys = Counter(key for table in tables for listed in table.values() for key in listed.split())
+    keys.update(key for tool in TOOLS for key in (*tool.renamed, *tool.converted))
+    keys.update([*TrainingArguments.model_fields, *foreign.RENAMED, *foreign.CONVERTED, *foreign.HARMLESS])
+    assert [key for key, count in keys.items() if count > 1] == []
