@@ -41,6 +41,11 @@ _REPLACES = {
     "save_steps": ("saves_per_epoch",),
     "saves_per_epoch": ("save_steps", "save_strategy"),
 }
+_SYNTAX_HINTS = {
+    "\N{NO-BREAK SPACE}": "Replace the no-break space with an ordinary one.",
+    "```": "Remove the lines of backticks.",
+    "\t": "Indent with spaces, not tabs.",
+}
 _ASSIGNMENT = re.compile(r"(--)?(?P<key>[A-Za-z][\w.-]*)(=(?P<value>.*))?", re.DOTALL)
 _Kind = TypeVar("_Kind", bound=Settings)
 
@@ -139,13 +144,20 @@ def _parse(source: bytes | str, origin: str) -> Any:
         raise
     except MarkedYAMLError as error:
         problem = ", ".join(part for part in (error.context, error.problem) if part)
-        hint = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
+        hint = _syntax_hint(error.problem_mark.line, source)
         raise UsageError(f"{origin}, line {error.problem_mark.line + 1}: not valid YAML: {problem}.{hint}") from None
     except ReaderError as error:
         raise UsageError(f"{origin} is not plain text at position {error.position}. Save it as UTF-8.") from None
     # The library raises the others for a scalar, a key or a version that it cannot take.
     except (YAMLError, ValueError, TypeError, KeyError, AssertionError) as error:
         raise UsageError(f"{origin} is not valid YAML: {shown(str(error))}.") from None
+
+
+def _syntax_hint(line_index: int, source: bytes | str) -> str:
+    """What is easy to overlook in the line that the parser stopped at, or in the one before."""
+    text = source.decode(errors="replace") if isinstance(source, bytes) else source
+    near = "".join(text.split("\n")[max(line_index - 1, 0) : line_index + 1])
+    return next((f" {hint}" for mark, hint in _SYNTAX_HINTS.items() if mark in near), "")
 
 
 def _check_limits(source: bytes | str, origin: str) -> None:

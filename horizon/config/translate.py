@@ -271,6 +271,8 @@ def _drop_unused_lora(translation: Translation, fields: Mapping[str, Any], turne
     if given and "use_peft" not in values and not turned_off and not refused:
         first = next(iter(given))
         translation.problems.append(f"{first} is a setting of LoRA, which is off. Set use_peft to true or false.")
+    if given and "use_peft" not in values and translation.tool is AXOLOTL:
+        translation.differ(f"{next(iter(given))} is set, but no adapter, so all weights train. Add adapter: lora.")
     translation.dropped += [key for key, value in given.items() if value != fields[key].default]
 
 

@@ -52,6 +52,8 @@ REFUSALS = {
     "datasets.0: fraction .* weight": "datasets: [{path: a, fraction: 0.5}]",
     "learning_rate cannot be None": "learning_rate:",
     "line 2: not valid YAML.* not tabs": "offload:\n\tsynchronous: true",
+    "line 2: not valid YAML.* no-break space": "seed:\xa01\npacking: true",
+    "line 1: not valid YAML.* backticks": "```yaml\nseed: 1\n```",
     "line 2: not valid YAML.*single document": "seed: 1\n---\nseed: 2",
     "not valid YAML.*python/tuple": "seed: !!python/tuple [1]",
     "not valid YAML": "seed: " + "9" * 5000,

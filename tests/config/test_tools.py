@@ -151,6 +151,7 @@ def test_basic_keys_keep_horizons_defaults_and_say_what_differs(read, text, same
         (LORA + "datasets: [{path: a, drop_system_message: true}]", "keeps system messages"),
         (LORA + "datasets: [{path: a, type: completion}, b]", "holds for every data set"),
         (LORA + "special_tokens: {bos_token: <s>}", "bos_token: <s> is not set"),
+        (AXOLOTL + "lora_r: 8", "all weights train"),
         ("neftune_noise_alpha: 5", "no noise"),
     ],
 )

@@ -53,7 +53,7 @@ _ROLES = {
 }
 _OWN_PROMPT = (
     "Axolotl writes a prompt of its own around each row. Horizon renders the row as a chat, with the model's template "
-    "or that of chat_template_path. For Axolotl's tokens, give rows of prompt and completion that hold its prompt."
+    "or that of chat_template_path. docs/moving.md has a chat_template that gives the Alpaca prompt."
 )
 
 

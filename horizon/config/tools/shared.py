@@ -10,7 +10,7 @@ from horizon.config.translation import Conversion, Tool, Translation, written
 SHARDING = "Horizon does its own offloading, with no launcher"
 KERNELS = "Horizon picks its own kernels and plans its own memory"
 UNUSED = "They tune a method that is off, or that is refused by its own key"
-UNQUANTISED = "Horizon trains on the unquantised base, which takes more host memory. Name an unquantised model"
+UNQUANTISED = "Horizon trains on the unquantised base, which takes more host memory"
 
 # Horizon's optimizer, and the other names of the same update.
 OPTIMIZERS = {
