@@ -221,7 +221,7 @@ def _apply_tables(translation: Translation) -> None:
         if key in values:
             translation.put(target, values.pop(key), key)
     # A template's name leaves first, so that the text that another key gives can take its place.
-    if not shared.is_jinja(values.get("chat_template", "{{")):
+    if "chat_template" in values and not shared.is_jinja(values["chat_template"]):
         shared.read_chat_template(translation, "chat_template", values.pop("chat_template"))
     for key, conversion in _CONVERTED.items():
         if key in values:

@@ -152,6 +152,7 @@ def test_basic_keys_keep_horizons_defaults_and_say_what_differs(read, text, same
         (LORA + "datasets: [{path: a, type: completion}, b]", "holds for every data set"),
         (LORA + "special_tokens: {bos_token: <s>}", "bos_token: <s> is not set"),
         (AXOLOTL + "lora_r: 8", "all weights train"),
+        (LORA + "model_config: {output_router_logits: true}", "set router_aux_loss_coef"),
         ("neftune_noise_alpha: 5", "no noise"),
     ],
 )

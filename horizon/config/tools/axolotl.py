@@ -226,7 +226,9 @@ AXOLOTL = Tool(
             lora_mlp_kernel lora_o_kernel lora_on_cpu lora_qkv_kernel max_memory peft_autocast_adapter_dtype
             sage_attention selective_checkpointing tiled_mlp tiled_mlp_num_shards tiled_mlp_use_original_mlp
             unsloth_cross_entropy_loss unsloth_lora_mlp unsloth_lora_o unsloth_lora_qkv unsloth_rms_norm unsloth_rope
-            use_scattermoe use_sonicmoe""",
+            dsv4_bf16_all dsv4_fp8_lora_kernel dsv4_fp8_nonexpert_mode dsv4_shared_mlp_lora_kernel expert_backend
+            flash_attn_d512 large_head_attention moe_bnb_fast moe_dequant_chunk_size sdpa_varlen use_dsv4_kernels
+            use_glm_dsa_kernels use_scattermoe use_sonicmoe""",
         "Horizon loads and packs the rows itself": """
             dataset_keep_in_memory hf_use_auth_token max_packed_sequence_len multipack_real_batches
             num_dataset_shards_to_save pretrain_multipack_attn pretrain_multipack_buffer_size push_dataset_to_hub
@@ -255,7 +257,10 @@ AXOLOTL = Tool(
             relora_warmup_steps scaling_softmax_bias scaling_softmax_factor torchdistx_path vllm""",
     },
     differs={
-        UNQUANTISED: "model_quantization_config quantize_moe_experts",
+        UNQUANTISED: "model_quantization_config nonexpert_quantization quantize_moe_experts",
+        "Horizon runs the model's own attention, with no shift and no scaled softmax": "s2_attention scaling_softmax",
+        "Horizon reads the model's config.json as it is. Change a copy, or set router_aux_loss_coef for the router": """
+            model_config overrides_of_model_config overrides_of_model_kwargs""",
         "Horizon saves the model unquantised": "quantization",
         "Horizon merges the adapter only with lora_merge: true": "merge_lora",
         "Horizon keeps repeated rows. Remove them beforehand": "dataset_exact_deduplication",
@@ -297,10 +302,8 @@ AXOLOTL = Tool(
         "weighted preference optimisation (WPO)": "dpo_use_weighting",
         "DPO on length-normalised log-probabilities": "dpo_norm_loss",
         "PoSE": "use_pose",
-        "shifted sparse attention (LongLoRA)": "s2_attention",
-        "scaled softmax (SSMax)": "scaling_softmax",
+        "the DFT loss": "liger_use_token_scaling",
         "training from random weights": "reinit_weights",
-        "changes to the model's config": "model_config overrides_of_model_config overrides_of_model_kwargs",
         "a trainer class of your own": "trainer_cls",
     },
     off={"peft_init_lora_weights": (True,)},

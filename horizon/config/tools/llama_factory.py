@@ -117,6 +117,7 @@ LLAMA_FACTORY = Tool(
         "Horizon has its own logs": "include_effective_tokens_per_second print_param_status",
         "They are for generating": """
             do_sample eval_num_beams infer_backend infer_dtype length_penalty max_new_tokens num_beams
+            generation_config generation_max_length generation_num_beams
             repetition_penalty skip_special_tokens top_k top_p use_kv_cache""",
         "Horizon reads no video or audio": """
             audio_sampling_rate use_audio_in_video video_fps video_max_pixels video_maxlen video_min_pixels""",
@@ -133,6 +134,7 @@ LLAMA_FACTORY = Tool(
     },
     differs={
         UNQUANTISED: "quantization_bit",
+        "Horizon runs the model's own attention, with no shift": "shift_attn",
         _PROJECTOR: "freeze_multi_modal_projector",
         "Horizon sizes images as the model's processor does. Resize them beforehand": """
             crop_to_patches image_do_pan_and_scan image_max_pixels image_min_pixels image_resolution""",
@@ -157,7 +159,6 @@ LLAMA_FACTORY = Tool(
         "PiSSA": "pissa_init",
         "LLaMA Pro": "use_llama_pro",
         "mixture-of-depths": "mixture_of_depths",
-        "shifted sparse attention (LongLoRA)": "shift_attn",
         "training from random weights": "train_from_scratch",
         "a reference other than the starting model": "ref_model ref_model_adapters",
         "exporting as a job of its own": "export_dir",
