@@ -14,6 +14,7 @@ from horizon.config import TrainingArguments, load_recipe
 from horizon.errors import HorizonError, UsageError
 from horizon.train.console import printable, setup_logging
 from horizon.train.signals import StopRequests
+from horizon.versions import explaining_imports
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 # Options that the command does not declare are overrides.
@@ -143,7 +144,8 @@ def main(arguments: list[str] | None = None) -> None:
     setup_logging()
     try:
         # typer gives status 130 for Ctrl-C inside a command.
-        app(arguments, prog_name="horizon")
+        with explaining_imports():
+            app(arguments, prog_name="horizon")
     except HorizonError as error:
         print(f"Error: {printable(' '.join(str(error).splitlines()))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -1,4 +1,5 @@
 # Rows with images, with the vision tower frozen, on one 80 GB GPU and a 128 GiB host.
+# Its processor needs torchvision: pip install '.[vision]'
 model_name_or_path: Qwen/Qwen2.5-VL-7B-Instruct
 datasets:
   - path: data/train.jsonl

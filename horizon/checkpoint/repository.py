@@ -13,6 +13,7 @@ from transformers.utils import has_file
 
 from horizon.errors import HorizonError, UsageError, first_paragraph
 from horizon.store.files import DamagedFileError, TensorFile, in_parallel
+from horizon.versions import missing_extra
 
 logger = logging.getLogger(__name__)
 
@@ -127,9 +128,7 @@ class Repository:
                 try:
                     return self._from_pretrained(AutoProcessor)
                 except ImportError as error:
-                    logger.warning(
-                        "Only text can be used, as the processor cannot be loaded: %s", first_paragraph(error)
-                    )
+                    logger.warning("Only text can be used, as the processor cannot be loaded: %s", missing_extra(error))
             return self._from_pretrained(AutoTokenizer)
         except Exception as error:  # The tokenizers library raises plain Exception.
             raise UsageError(f"the tokenizer of {self.name!r} cannot be loaded: {first_paragraph(error)}") from error

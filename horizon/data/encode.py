@@ -160,7 +160,7 @@ class Encoder:
             if parsed.images and not self._takes_images:
                 raise RowError(
                     "the row has an image, but the model has no image processor. "
-                    "Use a vision-language model, or remove the images"
+                    "Use a vision-language model, with Horizon's vision extra installed, or remove the images"
                 )
             located = [images.locate(image, record.folder) for image in parsed.images]
             content = [images.open_image(image) for image in located]
