@@ -1,11 +1,10 @@
 """All that is known of a run before any weight exists: where it computes, its units, and what they cost."""
 
 import copy
-import logging
-import os
 from collections.abc import Collection
 
 import torch
+import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from horizon.config import TrainingArguments
@@ -14,13 +13,12 @@ from horizon.errors import UsageError
 from horizon.model import traits
 from horizon.model.adapters import Adapters, add_adapters, has_dropout
 from horizon.model.costs import model_costs
+from horizon.model.device import choose_device, may_fuse, uses_bf16
 from horizon.model.fp8 import check_fp8
 from horizon.model.skeleton import build_skeleton, freeze, vision_tower
 from horizon.model.units import plan_units
 from horizon.store.layout import StateFormat
-from horizon.store.machine import can_compile
-
-logger = logging.getLogger(__name__)
+from horizon.versions import warn_if_untested
 
 
 class Blueprint:
@@ -39,14 +37,12 @@ class Blueprint:
         self.config = _with_router_loss(config, args.router_aux_loss_coef)
         if disables_dropout(args):
             traits.turn_off_dropout(self.config)
-        self.device = _choose_device(args)
-        self.on_gpu = on_gpu = self.device.type == "cuda"
-        self.bf16 = on_gpu if args.bf16 is None else args.bf16
-        self.fused = on_gpu if args.torch_compile is None else args.torch_compile
+        warn_if_untested(torch=torch.__version__, transformers=transformers.__version__)
+        self.device = choose_device(args, check=not other_gpu)
+        self.on_gpu = self.device.type == "cuda"
+        self.bf16 = bool(args.bf16) if other_gpu else uses_bf16(self.device, args.bf16)
+        self.fused = may_fuse(self.device, args.torch_compile)
         """Whether blocks may be compiled."""
-        if self.fused and not can_compile():
-            logger.warning("No C compiler was found, so fused kernels are left out and training is slower")
-            self.fused = False
         if args.fp8 and not other_gpu:
             check_fp8(self.device, self.bf16)
         self.skeleton = self.build_skeleton()
@@ -87,11 +83,3 @@ def _with_router_loss(config: PreTrainedConfig, coefficient: float | None) -> Pr
             raise UsageError(f"'{config.model_type}' has no router_aux_loss_coef to set: remove that key")
         text.output_router_logits, text.router_aux_loss_coef = bool(coefficient), coefficient
     return config
-
-
-def _choose_device(args: TrainingArguments) -> torch.device:
-    if args.full_determinism:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    if args.use_cpu or not torch.cuda.is_available():
-        return torch.device("cpu")
-    return torch.device("cuda", torch.cuda.current_device())

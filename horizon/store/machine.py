@@ -1,9 +1,12 @@
 """What this process may really use: cores and memory, container limits counted, a C compiler and a cache folder."""
 
+import atexit
 import json
 import math
 import os
 import shutil
+import sysconfig
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -44,13 +47,43 @@ def available_host_bytes() -> int:
 
 
 def can_compile() -> bool:
-    """Whether Triton will find the C compiler that it builds its launchers with."""
-    return bool(os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"))
+    """Whether Triton will find what it builds its launchers with."""
+    return missing_build_tool() is None
+
+
+def missing_build_tool() -> str | None:
+    """The name of what Triton would miss, if anything."""
+    named = os.environ.get("CC", "").split()[:1]
+    if not any(map(shutil.which, named or ["gcc", "clang"])):
+        return f"C compiler (CC is {named[0]})" if named else "C compiler"
+    # Debian's own scheme points into /usr/local, where its headers are not.
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
+    added = [folder for name in ("CPATH", "C_INCLUDE_PATH") for folder in os.environ.get(name, "").split(os.pathsep)]
+    folders = [sysconfig.get_paths(scheme)["include"], *filter(None, added)]
+    if not any(os.access(Path(folder, "Python.h"), os.R_OK) for folder in folders):
+        return f"Python.h (from python{sysconfig.get_python_version()}-dev or python3-devel)"
+    return None
+
+
+def ensure_triton_cache() -> None:
+    """Triton runs no kernel without writing it to a cache, so it gets a temporary one if home is not writable."""
+    if "TRITON_CACHE_DIR" in os.environ or "TRITON_HOME" in os.environ:
+        return
+    with suppress(OSError, RuntimeError):
+        folder = Path.home() / ".triton/cache"
+        folder.mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            return
+    os.environ["TRITON_CACHE_DIR"] = temporary = tempfile.mkdtemp(prefix="horizon-triton-")
+    atexit.register(shutil.rmtree, temporary, ignore_errors=True)
 
 
 def remembered(kind: str, key: Any, compute: Callable[[], Any], max_age_seconds: float = math.inf) -> Any:
     """What `compute` gave for this `key` in an earlier run, from the user's cache folder, or else what it gives now."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "horizon"
+    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "horizon"
+    except RuntimeError:  # A container's user may have no home.
+        return compute()
     path = folder / f"{kind}-{xxhash.xxh3_64_hexdigest(json.dumps(key).encode())}.json"
     with suppress(OSError, ValueError):
         if abs(time.time() - path.stat().st_mtime) < max_age_seconds:

@@ -15,6 +15,7 @@ from horizon.plan.run_plan import RunPlan
 from horizon.plan.sizing import batching_of, expected_steps, workload_for, workload_of
 from horizon.stream.schedule import Schedule
 from horizon.train.batcher import Batcher
+from horizon.train.start_line import log_start_line
 from horizon.verify.gate import check_before_training, check_packing_collator, is_tested, may_run_flat
 
 logger = logging.getLogger(__name__)
@@ -43,6 +44,7 @@ class Setup:
         self.plan = plan = RunPlan(blueprint, hardware, workload)
         if data.train is not None:
             plan.choose_kernels(expected_steps(args, data.train, workload, ranks.size))
+        log_start_line(blueprint, compiled=plan.planner.fused, flat=self.batcher.batching.flat)
         self.routes = ranks.choose_routes(plan.planner, plan.current, workload)
         if plan.current.disk_state_bytes:
             logger.info("%.3g GiB of optimizer state goes to the disk.", plan.current.disk_state_bytes / 2**30)
