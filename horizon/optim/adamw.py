@@ -4,7 +4,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from horizon.store.master import inline, join_halves, kernel, split_halves, widen
+from horizon.store.jit import kernel
+from horizon.store.master import inline, join_halves, split_halves, widen
 
 Part = Literal["all", "weights", "moments"]
 """What a pass writes. See Note [Two passes]."""

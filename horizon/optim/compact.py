@@ -15,6 +15,7 @@ step, there is no state to save, and neither chunks nor threads matter.
 Numba's cache watches only this file. Touch it after editing a helper that it inlines from another.
 """
 
+import functools
 from typing import Any
 
 import numba
@@ -26,10 +27,11 @@ from numba.extending import intrinsic, overload
 from numpy import int8, int16, int32, uint32, uint64
 
 from horizon.optim.adamw import adam_step, unpack
+from horizon.store import jit
 from horizon.store.layout import ALIGNMENT
 from horizon.store.master import bits_from_float, float_from_bits, inline, join_halves, split_halves, widen
 
-kernel = numba.njit(nogil=True, cache=True, error_model="numpy", fastmath={"contract"})
+kernel = functools.partial(jit.kernel, fastmath={"contract"})
 
 _GOLDEN = -0x61C88647
 """2**32 over the golden ratio, modulo 2**32. Its multiples spread evenly."""

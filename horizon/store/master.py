@@ -12,7 +12,8 @@ import numba
 import numpy as np
 import torch
 
-kernel = numba.njit(nogil=True, cache=True, error_model="numpy")
+from horizon.store.jit import kernel
+
 inline = numba.njit(inline="always", error_model="numpy")
 
 
