@@ -122,14 +122,22 @@ class Kernels:
         self._whole: set[nn.Module] = set()
         self._mlps: dict[nn.Module, nn.Module] = {}
         if fused:
-            torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _RECOMPILE_LIMIT)
             # It warns every user of a selective checkpoint about in-place operators, which the kept ones are not.
             logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)
 
     def fuse(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function`, compiled whenever `compiles` is set. A run that never sets it never imports the compiler."""
         compiled = functools.cache(lambda: torch.compile(function, options=_OPTIONS))
-        return lambda *args: (compiled() if self.compiles else function)(*args)
+
+        def call(*args: Any) -> Any:
+            if not self.compiles:
+                return function(*args)
+            # From torch 2.12 a setting holds only on the thread that made it, and blocks run on many threads.
+            if not torch.compiler.is_compiling() and torch._dynamo.config.recompile_limit < _RECOMPILE_LIMIT:
+                torch._dynamo.config.recompile_limit = _RECOMPILE_LIMIT
+            return compiled()(*args)
+
+        return call
 
     def prepare_block(self, block: nn.Module) -> None:
         if self.can_compile and is_dense(block):

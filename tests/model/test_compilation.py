@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from transformers import TrainerCallback
 from horizon import Trainer, TrainingArguments
 from horizon.model import attention
 from horizon.model.blueprint import Blueprint
+from horizon.model.kernels import Kernels
 from tests.helpers import logged, padded, random_rows, tiny_config, tiny_model
 from tests.model.parity import plain_model
 
@@ -151,3 +153,15 @@ def test_compiling_does_not_show_a_dynamic_rope_longer_rows_than_the_run_has_met
     args = TrainingArguments(output_dir=str(tmp_path), use_cpu=True, torch_compile=True, **settings)
     loss = Trainer(model, args, train_dataset=rows).train().training_loss
     assert loss == pytest.approx(model(**padded(rows[:2])).loss.item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+def test_every_thread_may_compile_more_graphs_than_torchs_default(compiler):
+    kernels, sizes = Kernels(torch.device("cpu"), fused=True, random=False), range(12)
+    # Each name needs a graph of its own.
+    add_length = kernels.fuse(lambda x, name: x + len(name))
+    before = counters["stats"]["unique_graphs"]
+    for size in sizes:
+        with ThreadPoolExecutor(1) as thread:
+            assert thread.submit(add_length, torch.zeros(1), "x" * size).result() == size
+    assert counters["stats"]["unique_graphs"] - before == len(sizes)
