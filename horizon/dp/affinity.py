@@ -11,6 +11,8 @@ import pynvml
 from horizon.store.machine import usable_cores
 
 _SYSFS = Path("/sys")
+_FAIR_SHARE = 0.85
+"""The least part of an equal share of cores that is worth the local memory of one node."""
 
 
 def gpu_cpus(gpu: Any) -> frozenset[int]:
@@ -25,6 +27,9 @@ def choose_cpus(near_gpus: Sequence[frozenset[int]], local_rank: int) -> frozens
     paths = sorted(_SYSFS.glob("devices/system/node/node[0-9]*/cpulist"))
     nodes = [cpus for path in paths if (cpus := _read_cpus(path) & allowed)]
     if not nodes or len(near_gpus) % len(nodes):
+        return allowed
+    # A cpuset may leave one node few cores, and every step would wait for the ranks on that node.
+    if min(map(len, nodes)) < _FAIR_SHARE * len(allowed) / len(nodes):
         return allowed
     near, ranks_per_node = [cpus & allowed for cpus in near_gpus], len(near_gpus) // len(nodes)
     if all(near.count(node) == ranks_per_node for node in nodes):

@@ -88,3 +88,17 @@ def test_ranks_take_the_cores_of_their_numa_node(monkeypatch, tmp_path):
     assert affinity.share_of_cores(first, on_host) == 4
     monkeypatch.setattr(affinity, "usable_cores", lambda: 8)  # A container's quota.
     assert affinity.share_of_cores(first, on_host) == 2
+
+
+@pytest.mark.parametrize(("allowed", "cores"), [(range(17), 8), (range(14, 32), 9), (range(1, 32), 15)])
+def test_an_uneven_cpuset_leaves_each_rank_a_fair_share(monkeypatch, tmp_path, allowed, cores):
+    for node, cpus in enumerate(("0-15", "16-31")):
+        (tmp_path / f"devices/system/node/node{node}").mkdir(parents=True)
+        (tmp_path / f"devices/system/node/node{node}/cpulist").write_text(cpus)
+    monkeypatch.setattr(affinity, "_SYSFS", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed))
+    monkeypatch.setattr(affinity, "usable_cores", lambda: len(allowed))
+    near = [frozenset(range(16)), frozenset(range(16, 32))]
+    on_host = [affinity.choose_cpus(near, rank) for rank in range(2)]
+    assert min(affinity.share_of_cores(own, on_host) for own in on_host) == cores
+    assert on_host[0].isdisjoint(on_host[1]) == (len(allowed) == 31), "nearly even nodes keep their local memory"
