@@ -6,9 +6,10 @@ unit in turn, and uploads wait for that: see Note [Update before upload]. The ne
 either, because it needs the global norm, which no rank has until all have finished their uploads and drains.
 """
 
+import logging
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
@@ -18,10 +19,12 @@ from horizon.dp.affinity import threads_on
 from horizon.dp.world import World
 from horizon.errors import HorizonError
 from horizon.optim import Optimizer, chunks
-from horizon.store import Entry, Layout, Store, Unit
-from horizon.store.arena import Arena, mapped
+from horizon.store import Entry, Layout, Store, Unit, huge_pages
+from horizon.store.arena import Arena
 from horizon.stream.streams import Stream
 from horizon.stream.timeline import Timeline
+
+logger = logging.getLogger(__name__)
 
 _CPU = torch.device("cpu")
 
@@ -38,7 +41,7 @@ class SharedArena(Arena):
         path = world.gather(f"/proc/{os.getpid()}/fd/{descriptor}")[first]
         try:
             with open(path, "r+b") as file:  # noqa: PTH123
-                self.bytes = mapped(mmap.mmap(file.fileno(), max(size_bytes, 1)))[:size_bytes]
+                self.bytes = huge_pages.map_aligned(file.fileno(), max(size_bytes, 1))[:size_bytes]
         except OSError as error:
             raise HorizonError(
                 f"Rank {world.rank} cannot map the memory of rank {first} ({error.strerror}): "
@@ -47,6 +50,9 @@ class SharedArena(Arena):
         world.everyone.barrier()
         if world.rank == first:
             os.close(descriptor)
+
+    def holds(self, part: torch.Tensor) -> bool:
+        return 0 <= part.data_ptr() - self.bytes.data_ptr() < len(self.bytes)
 
     def pin(self) -> None:
         """Pin it, if that was asked for. This faults every page in, so each rank must first touch its own."""
@@ -62,19 +68,40 @@ def shared_store(world: World, layout: Layout, *, pinned: bool) -> Store:
         arenas.append(SharedArena(world, size_bytes, pinned=pinned))
         return arenas[-1]
 
-    def touch(chunk: tuple[Entry, int]) -> None:
-        """Reading a byte of each page puts it on this rank's NUMA node."""
+    def parts(chunk: tuple[Entry, int]) -> Iterator[torch.Tensor]:
+        """The chunk's bytes in each array."""
         entry, start = chunk
         name, numel = entry.spec.name, entry.spec.numel
+        stop = min(start + chunks.CHUNK_ELEMENTS, numel)
         with store.state(name) as state:
             for tensor in (store.weight(name), store.gradient(name), *state.values()):
-                pages = tensor.view(-1).view(torch.uint8).numpy()
-                stop = min(start + chunks.CHUNK_ELEMENTS, numel)
-                pages[len(pages) * start // numel : len(pages) * stop // numel : mmap.PAGESIZE].max(initial=0)
+                pages = tensor.view(-1).view(torch.uint8)
+                yield pages[len(pages) * start // numel : len(pages) * stop // numel]
+
+    def make_huge(chunk: tuple[Entry, int]) -> list[tuple[int, int]]:
+        return [huge_pages.make_huge(each.bytes, part) for part in parts(chunk) for each in arenas if each.holds(part)]
+
+    def touch(chunk: tuple[Entry, int]) -> None:
+        """Reading a byte of each page puts it on this rank's NUMA node."""
+        for part in parts(chunk):
+            part.numpy()[:: mmap.PAGESIZE].max(initial=0)
+
+    def on_own_chunks(work: Callable[[tuple[Entry, int]], Any]) -> list[Any]:
+        with world.without_timeout(), threads_on(world.cpus), ThreadPoolExecutor(world.cores) as pool:
+            return list(pool.map(work, own_chunks(layout, world.local_rank, world.local_size)))
 
     store = Store(layout, allocate=allocate, pinned=pinned)
-    with world.without_timeout(), threads_on(world.cpus), ThreadPoolExecutor(world.cores) as pool:
-        list(pool.map(touch, own_chunks(layout, world.local_rank, world.local_size)))
+    # Before any rank touches the rest, since a page that another rank is faulting in cannot be merged.
+    counts = [pair for pairs in on_own_chunks(make_huge) for pair in pairs]
+    asked, made = world.sum(sum(pair[0] for pair in counts), sum(pair[1] for pair in counts))
+    if made < asked / 2:
+        logger.warning(
+            "The kernel gave the ranks' store %d of %d huge pages, so pinning and updates are slower: "
+            "see 'Huge pages' in docs/multi-gpu.md",
+            made,
+            asked,
+        )
+    on_own_chunks(touch)
     world.everyone.barrier()
     with world.without_timeout():
         for arena in arenas:
