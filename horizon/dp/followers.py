@@ -6,8 +6,8 @@ Torch's elastic multiprocessing would take over that script's signal handlers, a
 
 import os
 import pickle
+import secrets
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -15,11 +15,13 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 import torch.distributed as dist
 
-from horizon.dp.launch import LOOPBACK, RENDEZVOUS_TIMEOUT, RankInfo
+from horizon.dp.key_values import LocalKeyValues, RemoteKeyValues
+from horizon.dp.launch import RENDEZVOUS_TIMEOUT, RankInfo
 from horizon.errors import HorizonError, UsageError
 from horizon.store.machine import usable_cores
 
@@ -34,27 +36,29 @@ class Followers:
 
     def __init__(self, size: int, program: str, arguments: dict[str, Any]) -> None:
         message = pickled(arguments)
-        # Left to itself, the rendezvous store would listen on every interface.
-        listener = socket.create_server((LOOPBACK, 0))
-        port = listener.getsockname()[1]
-        rendezvous = dist.TCPStore(
-            LOOPBACK, port, None, True, RENDEZVOUS_TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
+        # See Note [Only each other]. The file stays open for good: torch opens it by number until the store is freed.
+        file, secret, heartbeats = os.memfd_create("rendezvous"), secrets.token_bytes(32), LocalKeyValues()
+        self.leader = RankInfo(_rendezvous(file), heartbeats, 0, size, size, secret)
+        """This process's own."""
         threads = {"OMP_NUM_THREADS": str(max(1, usable_cores() // size))}
         environment = threads | dict(os.environ) | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        # In sessions of their own, so that Ctrl-C reaches rank 0 alone, and so that each ends with its own children.
-        self._processes = [
-            subprocess.Popen(
-                [sys.executable, "-P", "-c", program, str(port), str(rank), str(size), str(os.getpid())],
-                stdin=subprocess.PIPE,
-                env=environment,
-                start_new_session=True,
-            )
-            for rank in range(1, size)
-        ]
-        self.leader = RankInfo(rendezvous, 0, size, size)
-        """This process's own."""
+        self._processes: list[subprocess.Popen[bytes]] = []
         try:
+            for rank in range(1, size):
+                ours, theirs = Pipe()
+                threading.Thread(target=heartbeats.serve, args=(ours,), name="horizon-heartbeats", daemon=True).start()
+                with theirs:
+                    numbers = file, theirs.fileno(), rank, size, os.getpid()
+                    # In its own session, so that Ctrl-C reaches rank 0 alone, and so that it ends with its children.
+                    process = subprocess.Popen(
+                        [sys.executable, "-P", "-c", program, *map(str, numbers)],
+                        stdin=subprocess.PIPE,
+                        env=environment,
+                        start_new_session=True,
+                        pass_fds=numbers[:2],
+                    )
+                self._processes.append(process)
+            self.send(secret)
             self.send(message)
         except BaseException:
             self.close()
@@ -91,7 +95,7 @@ def follow(trainer_class: Callable[..., Any]) -> None:
     """Build a trainer from rank 0's arguments, and make rank 0's calls on it until rank 0 closes or dies."""
     import dill
 
-    port, rank, size, leader_pid = map(int, sys.argv[1:])
+    file, socket, rank, size, leader_pid = map(int, sys.argv[1:])
     threading.Thread(target=_exit_when_orphaned, args=(leader_pid,), daemon=True).start()
     # A scheduler signals every process of a job, and rank 0 must be able to finish its save.
     signal.signal(signal.SIGTERM, lambda *_: None)
@@ -102,9 +106,10 @@ def follow(trainer_class: Callable[..., Any]) -> None:
         getattr(trainer, method)(*arguments)
 
     try:
+        secret = pickle.load(sys.stdin.buffer)
         arguments = dill.loads(pickle.load(sys.stdin.buffer))
-        rendezvous = dist.TCPStore(LOOPBACK, port, timeout=RENDEZVOUS_TIMEOUT)
-        follower_identity.append((RankInfo(rendezvous, rank, size, size), execute))
+        heartbeats = RemoteKeyValues(Connection(socket))
+        follower_identity.append((RankInfo(_rendezvous(file), heartbeats, rank, size, size, secret), execute))
         trainer = trainer_class(**arguments)
         while True:
             message = pickle.load(sys.stdin.buffer)
@@ -126,6 +131,12 @@ def follow(trainer_class: Callable[..., Any]) -> None:
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)
+
+
+def _rendezvous(descriptor: int) -> dist.Store:
+    store = dist.FileStore(f"/proc/self/fd/{descriptor}", -1)
+    store.set_timeout(RENDEZVOUS_TIMEOUT)
+    return store
 
 
 def _exit_when_orphaned(leader_pid: int) -> None:

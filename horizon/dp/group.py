@@ -4,6 +4,7 @@ Horizon's groups stand apart from torch's default group, which belongs to the us
 can have only one. Each group is used by one thread, so that all its members issue the same calls in the same order.
 """
 
+import hmac
 import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,10 +17,12 @@ from torch import Tensor
 
 from horizon.dp.launch import RankInfo
 from horizon.dp.watchdog import Watchdog
+from horizon.errors import HorizonError
 
 _NEVER = timedelta(days=20)
 """The watchdog times gloo's waits, because it can tell a slow save from a hung rank."""
 _PICKLE_BYTES = 1024
+_SIGNATURE_BYTES = 32
 
 # Torch 2.13 renamed both.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -39,6 +42,7 @@ class Group:
     ) -> None:
         self._name, self._members, self._watchdog, self._nccl = name, members, watchdog, nccl_timeout is not None
         self.index, self.size = members.index(info.rank), len(members)
+        self._secret = info.secret
         place = dist.PrefixStore(f"{name}/{members[0]}", info.rendezvous), self.index, self.size
         with watchdog.waiting(name, members):
             if nccl_timeout is None:
@@ -72,16 +76,26 @@ class Group:
     def gather(self, value: Any) -> list[Any]:
         """Every member's value, in order. Small ones take one collective."""
         own, width = pickle.dumps(value), _PICKLE_BYTES
-        message = len(own).to_bytes(8, "little") + own
+        message = (_SIGNATURE_BYTES + len(own)).to_bytes(8, "little") + self._signature(own) + own
         while True:
             table = torch.zeros(self.size, width, dtype=torch.uint8)
             table.numpy()[self.index, : len(message)] = memoryview(message[:width])
             self.all_gather(table.view(-1))
             rows = [row.tobytes() for row in table.numpy()]
-            needed = 8 + max(int.from_bytes(row[:8], "little") for row in rows)
-            if needed <= width:
-                return [pickle.loads(row[8:]) for row in rows]
-            width = needed
+            ends = [8 + int.from_bytes(row[:8], "little") for row in rows]
+            if max(ends) <= width:
+                return [self._unpickled(row[8:end]) for row, end in zip(rows, ends, strict=True)]
+            width = max(ends)
+
+    def _signature(self, content: bytes) -> bytes:
+        return hmac.digest(self._secret, content, "sha256")
+
+    def _unpickled(self, signed: bytes) -> Any:
+        """See Note [Only each other]."""
+        signature, content = signed[:_SIGNATURE_BYTES], signed[_SIGNATURE_BYTES:]
+        if not hmac.compare_digest(signature, self._signature(content)):
+            raise HorizonError("A message came from a process that is not one of this run's ranks, and was not read")
+        return pickle.loads(content)
 
     def close(self) -> None:
         # No call is pending, and NCCL's orderly shutdown could wait for a rank that has gone.

@@ -3,14 +3,14 @@
 import functools
 import itertools
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 
 import torch.distributed as dist
 
+from horizon.dp.key_values import KeyValues
 from horizon.errors import HorizonError, UsageError
 
-LOOPBACK = "127.0.0.1"
 RENDEZVOUS_TIMEOUT = timedelta(seconds=300)
 UNEQUAL_HOSTS = "The hosts have different numbers of ranks: give each the same --nproc-per-node"
 
@@ -22,10 +22,13 @@ class RankInfo:
     """Which rank a process is, and how it reaches the others. Ranks are numbered host by host."""
 
     rendezvous: dist.Store
-    """The key-value store in which the ranks find each other and post their heartbeats."""
+    """The key-value store in which the process groups' members find each other."""
+    heartbeats: KeyValues
     rank: int
     size: int
     local_size: int
+    secret: bytes = field(default=b"", repr=False)
+    """What signs the ranks' pickles. A launcher's ranks have none. See Note [Only each other]."""
 
 
 def launched() -> bool:
@@ -47,7 +50,10 @@ def rank_info_from_launcher(num_processes: int | None) -> RankInfo:
         raise UsageError(UNEQUAL_HOSTS)
     # A launcher's rendezvous store outlives restarts, and one script may make several trainers.
     prefix = f"horizon/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_trainers_made)}"
-    return RankInfo(dist.PrefixStore(prefix, _launcher_rendezvous()), rank, size, local_size)
+    rendezvous = dist.PrefixStore(prefix, _launcher_rendezvous())
+    # A connection of their own: a group that waits for a member holds the other one, and would stop the watchdog.
+    heartbeats = rendezvous.clone()  # type: ignore[attr-defined]
+    return RankInfo(rendezvous, heartbeats, rank, size, local_size)
 
 
 @functools.cache

@@ -34,6 +34,11 @@ _GRACE_SECONDS = 2.0
 _CALLER_GRACE_SECONDS = 15.0
 """The same for the user's own process, which may be a notebook, once it has ended the ranks that it started."""
 _ABORT_KEY = "abort"
+_RESUME = "resume_from_checkpoint: true continues from the last checkpoint"
+_NAME_INTERFACE = (
+    "The ranks could not connect: on each host, set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to the network "
+    "interface that reaches the others"
+)
 
 
 class _Wait(NamedTuple):
@@ -44,7 +49,7 @@ class _Wait(NamedTuple):
 
 
 class _Heartbeat(NamedTuple):
-    """What a rank posts in the rendezvous store, several times a second."""
+    """What a rank posts for the others, several times a second."""
 
     beat: int
     entered: dict[str, int]
@@ -82,7 +87,7 @@ class Watchdog:
         """When each rank's beat was last seen to change."""
         self._excused_at_seconds = 0.0
         """When another rank was last heard to be excused. Time-outs count from then."""
-        self._beats, self._rendezvous_gone = 0, False
+        self._beats, self._store_gone, self._leaving, self._advice = 0, False, False, _RESUME
         self._closed, self._aborted = threading.Event(), threading.Event()
         self._post()
         self._thread = threading.Thread(target=self._supervise, name="horizon-watchdog", daemon=True)
@@ -100,25 +105,48 @@ class Watchdog:
         try:
             yield
         except RuntimeError as error:
-            self._broken = self._broken or (str(error).partition("\n")[0], time.monotonic())
+            text = _text_of(error)
+            self._broken = self._broken or (text, time.monotonic())
             self._aborted.wait(2 * _SILENCE_SECONDS)
-            raise HorizonError(self.abort_reason or f"The ranks lost contact: {self._broken[0]}") from error
+            reason = self.abort_reason or self._with_advice(f"The ranks lost contact ({self._broken[0]})")
+            if isinstance(error, dist.DistBackendError) and text not in reason:
+                reason += f". On rank {self._info.rank}: {text}"
+            raise HorizonError(reason) from error
         finally:
             del self._waits[group]
 
+    @contextmanager
+    def connecting(self) -> Iterator[None]:
+        """Wraps the ranks' first connections. All have started by then, so a failure is most likely the network's."""
+        self._advice = _NAME_INTERFACE
+        yield
+        self._advice = _RESUME
+
+    @contextmanager
+    def leaving(self) -> Iterator[None]:
+        """Wraps closing the groups, and closes this. A rank that hangs there after a failure prints it and exits."""
+        self._leaving = True
+        if not self.abort_reason:
+            self.close()
+        try:
+            yield
+        finally:
+            self._leaving = False
+            self.close()
+
     def wait_for_all_ranks(self) -> None:
         """Return once every rank has started. Gloo's own wait for one that never comes could not be interrupted."""
-        rendezvous, ranks = self._info.rendezvous, range(self._info.size)
-        rendezvous.set(f"here/{self._info.rank}", "")
+        store, ranks = self._info.heartbeats, range(self._info.size)
+        store.set(f"here/{self._info.rank}", "")
         with self.waiting("start", ranks):
-            while not rendezvous.check([f"here/{rank}" for rank in ranks]):
+            while not store.check([f"here/{rank}" for rank in ranks]):
                 if self._aborted.wait(0.02):
                     raise HorizonError(self.abort_reason)
 
     def report(self, error: BaseException) -> None:
         """Tell the ranks that will wait for this one why it does not come."""
         kind = "" if isinstance(error, HorizonError) else type(error).__name__
-        text = ": ".join(filter(None, [kind, str(error).partition("\n")[0][:500]]))
+        text = ": ".join(filter(None, [kind, _text_of(error)]))
         self._failure = self._entered["all"], "".join(c if c.isprintable() else " " for c in text)
         with suppress(dist.DistError):
             self._post()
@@ -132,7 +160,7 @@ class Watchdog:
     def _post(self) -> None:
         self._beats += 1
         heartbeat = _Heartbeat(self._beats, dict(self._entered), self.excused, *self._failure)
-        self._info.rendezvous.set(f"heartbeat/{self._info.rank}", json.dumps(heartbeat))
+        self._info.heartbeats.set(f"heartbeat/{self._info.rank}", json.dumps(heartbeat))
 
     def _supervise(self) -> None:
         while not self.abort_reason:
@@ -142,37 +170,40 @@ class Watchdog:
         self._aborted.set()
         if self._followers:
             self._followers.close()
-        deadline = time.monotonic() + (_CALLER_GRACE_SECONDS if self._followers else _GRACE_SECONDS)
-        while self.running or self._waits:
-            if time.monotonic() > deadline:
+        free_at_seconds = time.monotonic()
+        while (busy := self.running or self._waits or self._leaving) or not self._closed.is_set():
+            grace = _CALLER_GRACE_SECONDS if self._followers or self._leaving else _GRACE_SECONDS
+            if not busy:
+                free_at_seconds = time.monotonic()
+            elif time.monotonic() - free_at_seconds > grace:
                 with suppress(OSError):
                     os.write(2, f"Error: {self.abort_reason}\n".encode())
                 os._exit(1)
             time.sleep(_BEAT_SECONDS)
 
     def _find_abort_reason(self) -> str | None:
-        rendezvous, now = self._info.rendezvous, time.monotonic()
+        store, now = self._info.heartbeats, time.monotonic()
         waits = {
             group: wait for group, wait in self._waits.copy().items() if now - wait.since_seconds > _SETTLE_SECONDS
         }
         needs_all = bool(self.running or waits or self._broken)
         try:
-            if not self._rendezvous_gone:
+            if not self._store_gone:
                 self._post()
-                if rendezvous.check([_ABORT_KEY]):
-                    return rendezvous.get(_ABORT_KEY).decode()
+                if store.check([_ABORT_KEY]):
+                    return store.get(_ABORT_KEY).decode()
                 cause = (needs_all and self._dead_rank()) or self._stuck_rank(waits, now) or self._silent_rank(now)
-                return cause and rendezvous.compare_set(_ABORT_KEY, "", _with_advice(cause)).decode()
+                return cause and store.compare_set(_ABORT_KEY, "", self._with_advice(cause)).decode()
         except dist.DistError:
-            self._rendezvous_gone = True  # It is not tried again, since torch prints a stack for each failure.
+            self._store_gone = True  # It is not tried again, since torch prints a stack for each failure.
         if not needs_all:
             return None
         gone = next((rank for rank in self.neighbours if self._exit_of(rank)), None)
-        return _with_advice("Rank 0 or its launcher is gone" if gone is None else f"Rank {gone} has died")
+        return self._with_advice("Rank 0 or its launcher is gone" if gone is None else f"Rank {gone} has died")
 
     def _heartbeat_of(self, rank: int) -> _Heartbeat:
-        key, rendezvous = f"heartbeat/{rank}", self._info.rendezvous
-        heartbeat = _Heartbeat(*json.loads(rendezvous.get(key))) if rendezvous.check([key]) else _Heartbeat(0, {})
+        key, store = f"heartbeat/{rank}", self._info.heartbeats
+        heartbeat = _Heartbeat(*json.loads(store.get(key))) if store.check([key]) else _Heartbeat(0, {})
         if self._last_beats.get(rank) != heartbeat.beat:
             self._last_beats[rank], self._heard_at_seconds[rank] = heartbeat.beat, time.monotonic()
         return heartbeat
@@ -226,6 +257,11 @@ class Watchdog:
             return f"Rank {self._info.rank} lost contact with the others ({self._broken[0]})"
         return None
 
+    def _with_advice(self, cause: str) -> str:
+        return f"{cause}, so the run has ended. {self._advice}"
 
-def _with_advice(cause: str) -> str:
-    return f"{cause}, so the run has ended. resume_from_checkpoint: true continues from the last checkpoint"
+
+def _text_of(error: BaseException) -> str:
+    """An error's first line, or all of NCCL's, which gives the cause last. Torch may have added a C++ stack."""
+    end = "\nException raised from" if isinstance(error, dist.DistBackendError) else "\n"
+    return " ".join(str(error).partition(end)[0].split())[:1000]

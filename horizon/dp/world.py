@@ -70,7 +70,9 @@ class World(Ranks):
         self._watchdog = Watchdog(info, followers, max(args.ddp_timeout, _START_SECONDS))
         try:
             self._watchdog.wait_for_all_ranks()
-            self.everyone = self.group("all", range(self.size))
+            with self._watchdog.connecting():
+                self.everyone = self.group("all", range(self.size))
+                self.everyone.barrier()
             self._watchdog.neighbours = self._find_neighbours()
             self._watchdog.timeout_seconds = args.ddp_timeout
             gpu = None if args.use_cpu else self._take_gpu()
@@ -184,8 +186,9 @@ class World(Ranks):
             self._followers.send(pickled((method, arguments)))
 
     def close(self) -> None:
-        self._watchdog.close()
-        while self._groups:
-            self._groups.popitem()[1].close()
-        if self._followers:
-            self._followers.close()
+        with self._watchdog.leaving():
+            # First, because NCCL's abort can wait for a live rank that does not abort too.
+            if self._followers:
+                self._followers.close()
+            while self._groups:
+                self._groups.popitem()[1].close()
