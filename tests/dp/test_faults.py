@@ -230,3 +230,25 @@ def test_four_ranks_hold_one_store_and_nothing_in_dev_shm(forks, tmp_path):
     assert 0.99 * one_rank_bytes < sum(shares) < 1.1 * one_rank_bytes
     assert not any(private)
     assert not [path for paths in in_dev_shm for path in paths if "sem." not in path]
+
+
+def killed_while_saving(folder):
+    """As by torchrun, whose SIGKILL follows its SIGTERM whether or not the save is done."""
+    patch, rename = pytest.MonkeyPatch(), Path.rename
+
+    def last_moment(self, target):
+        if Path(target).name == "checkpoint-3":
+            print("the save was cut off", flush=True)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return rename(self, target)
+
+    patch.setattr(Path, "rename", last_moment)
+    plant(patch, 0, 2, FAULTS["terminated"])
+    train(CASE, folder, save_total_limit=1, **SAVING)
+
+
+def test_a_save_that_the_launcher_cuts_off_leaves_the_earlier_checkpoint(forks, tmp_path):
+    outcome = forks.run(killed_while_saving, 2, tmp_path)
+    assert "the save was cut off" in outcome.outputs[0]
+    assert (tmp_path / "checkpoint-2").exists() and not (tmp_path / "checkpoint-3").exists()
+    assert_close(train(CASE, tmp_path, resume=True), reference(CASE))
