@@ -20,6 +20,7 @@ from horizon.config.writing import recipe_text
 from horizon.errors import HorizonError, UsageError
 from horizon.train.console import printable, setup_logging
 from horizon.train.signals import StopRequests
+from horizon.versions import explaining_imports
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 # Options that the command does not declare are overrides.
@@ -171,7 +172,8 @@ def main(arguments: list[str] | None = None) -> None:
     setup_logging()
     try:
         # typer gives status 130 for Ctrl-C inside a command.
-        app(arguments, prog_name="horizon")
+        with explaining_imports():
+            app(arguments, prog_name="horizon")
     except HorizonError as error:
         for problem in error.args if isinstance(error, RecipeError) else [str(error)]:
             print(f"Error: {printable(' '.join(problem.splitlines()))}", file=sys.stderr)
