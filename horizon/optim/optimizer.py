@@ -57,9 +57,13 @@ class Optimizer(PendingUpdate):
         return nullcontext()
 
     def step(self, result: StepGradient, hyperparameters: Hyperparameters) -> bool:
-        """Start the update and return at once. If the gradient is not finite, change nothing and return False."""
+        """Start the update and return at once. If the gradient is not finite, change nothing and return False.
+
+        It takes the device buffers out of `result`, which would otherwise keep them through the next step.
+        """
+        held, copies, result.held, result.copies = result.held, result.copies, {}, {}
         if finite := math.isfinite(result.gradient_norm):
-            self.submit(result.touched, result.gradient_norm, hyperparameters, result.held, result.copies)
+            self.submit(result.touched, result.gradient_norm, hyperparameters, held, copies)
         return finite
 
     def submit(
