@@ -15,7 +15,7 @@ _COLUMNS = {
     "query": "input",
     "response": "output",
     "messages": "conversations",
-    **{name: name for name in ("history", "system", "tools", "images")},
+    **{name: name for name in ("history", "system", "tools", "images", "chosen", "rejected")},
 }
 _TAGS = {
     "role_tag": "role",
@@ -27,6 +27,7 @@ _TAGS = {
     "system_tag": "system",
 }
 _KEYS = {"file_name", "hf_hub_url", "subset", "split", "folder", "num_samples", "formatting", "columns", "tags"}
+_KEYS |= {"ranking"}
 # Other hosts of the same rows, and a checksum that LLaMA-Factory itself no longer reads.
 _WITHOUT_EFFECT = {"ms_hub_url", "om_hub_url", "file_sha1"}
 
@@ -49,7 +50,11 @@ def look_up(spec: DatasetSpec, dataset_dir: str) -> tuple[DatasetSpec, dict[str,
     if "hf_hub_url" not in entry and "file_name" not in entry:
         raise UsageError(f"{where}: it has no file_name or hf_hub_url. Add one.")
     shape = entry.get("formatting", "alpaca")
-    if shape == "alpaca" and set(columns) == {"instruction"}:
+    if entry.get("ranking"):
+        if "input" in columns:
+            raise UsageError(f"{where}: a query column is not supported with ranking. Join it to the prompt.")
+        shape, columns["prompt"] = None, columns.pop("conversations", None) or columns.pop("instruction", "instruction")
+    elif shape == "alpaca" and set(columns) == {"instruction"}:
         # A corpus for pre-training is listed in the same way, so the rows must decide.
         shape, columns["text"] = None, columns["instruction"]
     listed = {

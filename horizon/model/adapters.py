@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from horizon.config import TrainingArguments
+from horizon.config.arguments import lora_target_pattern
 from horizon.errors import UsageError, first_paragraph
 from horizon.store import Store
 from horizon.store.files import SLICE_ELEMENTS, FileTensor, TensorGroup
@@ -47,14 +48,14 @@ def add_adapters(model: PreTrainedModel, args: TrainingArguments) -> None:
     import peft  # Importing it takes a second, which runs without LoRA are spared.
 
     targets = args.lora_target_modules
-    all_linear = targets == ["all-linear"]
+    pattern = "all-linear" if targets == ["all-linear"] else lora_target_pattern(args)
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=args.lora_r,
         lora_alpha=args.lora_alpha,
         lora_dropout=args.lora_dropout,
         # peft takes "all-linear" only as a string, and any other string as a regular expression.
-        target_modules="all-linear" if all_linear else targets,
+        target_modules=pattern or targets,
     )
     try:
         with warnings.catch_warnings(action="ignore"):  # peft warns when it sets fan_in_fan_out for GPT-2.
@@ -76,7 +77,7 @@ def add_adapters(model: PreTrainedModel, args: TrainingArguments) -> None:
             getattr(layer, factor).to(layer.base_layer.weight.dtype)
         layer.register_state_dict_post_hook(_restore_names)
     # peft fails only if no name at all matches, so a misspelt one would go unnoticed.
-    for target in () if all_linear else targets or ():
+    for target in () if pattern else targets or ():
         if not any(f".{name}".endswith(f".{target}") for name in layers):
             raise UsageError(f"lora_target_modules names {target!r}, which is no projection of this model: remove it")
 

@@ -2,10 +2,9 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 
 import torch
 
@@ -14,7 +13,6 @@ from horizon.model.blueprint import Blueprint
 from horizon.model.losses import HeadLoss
 from horizon.model.template import Template
 from horizon.store import Store
-from horizon.store.files import ExportRecord
 from horizon.stream.engine import Engine, StepResult
 from horizon.stream.schedule import Schedule
 from horizon.stream.streams import Streams
@@ -53,13 +51,6 @@ class StreamedModel:
         source.load(self.store, self.blueprint.device)
         if self.blueprint.adapters:
             self.blueprint.adapters.initialize(self.store, self.blueprint.args.seed)
-
-    def export(self, source: Source, folder: Path, stop_token_ids: Iterable[int], *, merge: bool) -> ExportRecord:
-        """Write the model in its source's form, or only its adapters unless they are to `merge`."""
-        adapters = self.blueprint.adapters
-        if adapters and not merge:
-            return source.export_adapters(self.store, folder, adapters)
-        return source.export(self.store, folder, stop_token_ids, adapters)
 
     def forward(self, schedule: Schedule, loss: HeadLoss) -> StepResult:
         """A pass without gradients or dropout."""

@@ -94,7 +94,7 @@ class Trainer:
             with ranks.supervised():
                 source.frozen = ranks.on_main(lambda: source.frozen)
                 blueprint, self.processing_class = Blueprint(source.config, args, source.frozen), source.processor
-                data = prepare(args, source.processor, source.config, **given)
+                data = prepare(args, source.processor, source.config, **given, custom_loss=compute_loss is not None)
                 self._setup = setup = Setup(source, blueprint, data, objective_for(args, compute_loss), ranks)
                 self._args_as_built = args.model_dump()
                 if data.eval is not None:
