@@ -4,7 +4,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from horizon.errors import HorizonError, UsageError
-from horizon.versions import explaining_imports
 
 if TYPE_CHECKING:
     from horizon.config import TrainingArguments
@@ -19,5 +18,5 @@ _LAZY = {"Trainer": "horizon.train.trainer", "TrainingArguments": "horizon.confi
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'horizon' has no attribute {name!r}")
-    with explaining_imports():
+    with import_module("horizon.config.versions").explaining_imports():
         return getattr(import_module(_LAZY[name]), name)

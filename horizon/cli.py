@@ -16,11 +16,11 @@ from horizon.config.arguments import CommandSettings
 from horizon.config.notes import describe_translation, log_notes
 from horizon.config.recipe import read_recipe
 from horizon.config.schema import RecipeError
+from horizon.config.versions import explaining_imports
 from horizon.config.writing import recipe_text
 from horizon.errors import HorizonError, UsageError
 from horizon.train.console import printable, setup_logging
 from horizon.train.signals import StopRequests
-from horizon.versions import explaining_imports
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 # Options that the command does not declare are overrides.

@@ -11,9 +11,9 @@ from huggingface_hub import errors as hub_errors
 from transformers import CONFIG_MAPPING, AutoConfig, AutoProcessor, AutoTokenizer, PreTrainedConfig
 from transformers.utils import has_file
 
+from horizon.config.versions import missing_extra
 from horizon.errors import HorizonError, UsageError, first_paragraph
 from horizon.store.files import DamagedFileError, TensorFile, in_parallel
-from horizon.versions import missing_extra
 
 logger = logging.getLogger(__name__)
 

@@ -114,6 +114,17 @@ class TrainingArguments(Settings):
     lora_target_modules: list[Text] | None = Field(
         default=None, description="The projections to adapt, or `all-linear`. Unset, peft's choice for the model type."
     )
+    lora_target_parameters: list[Text] = Field(
+        default_factory=list, description="Fused expert weights to adapt, such as `mlp.experts.gate_up_proj`."
+    )
+    lora_modules_to_save: list[Text] = Field(
+        default_factory=list, description="Modules that are trained whole, and saved with the adapter."
+    )
+    use_rslora: bool = Field(default=False, description="Scale the adapter by `lora_alpha` over the root of its rank.")
+    adapter_name_or_path: Location | None = Field(
+        default=None,
+        description="A LoRA adapter to go on training. Its config gives the unset `lora_` keys.",
+    )
     lora_merge: bool = Field(default=False, description="Save the final model with the adapter merged into it.")
     router_aux_loss_coef: Number | None = Field(
         default=None, ge=0, description="Weight of the experts' load-balancing loss. Unset, the model's own setting."
@@ -137,11 +148,15 @@ class TrainingArguments(Settings):
     completion_only_loss: bool | None = Field(
         default=None, description="In prompt and completion rows, train on the completion only. Unset means true."
     )
+    last_reply_only: bool = Field(default=False, description="In chat rows, train on the last reply only.")
     chat_template_path: Location | None = Field(
         default=None, description="A Jinja file, or a model whose chat template replaces this model's."
     )
     allow_dropped_content: bool = Field(
         default=False, description="Train although the chat template leaves out part of a reply."
+    )
+    added_tokens: list[Text] = Field(
+        default_factory=list, description="New tokens. The embedding and the head grow, and the new rows are trained."
     )
     eos_token: Text | None = Field(default=None, description="The token that ends a row. Unset, the tokenizer's.")
     pad_token: Text | None = Field(default=None, description="The token that pads a row. Unset, the tokenizer's.")
@@ -251,7 +266,9 @@ class TrainingArguments(Settings):
         return int(self.warmup_steps) if self.warmup_steps >= 1 else math.ceil(num_training_steps * self.warmup_steps)
 
     _list_datasets = field_validator("datasets", "eval_datasets", mode="before")(as_dataset_list)
-    _list_names = field_validator("frozen_parameters", mode="before")(split_commas)
+    _list_names = field_validator("frozen_parameters", "lora_target_parameters", "lora_modules_to_save", mode="before")(
+        split_commas
+    )
     _read_bool = field_validator("resume_from_checkpoint", mode="before")(as_bool)
 
     @field_validator("lora_target_modules", mode="before")

@@ -75,7 +75,10 @@ HARMLESS_BECAUSE = {
 }
 HARMLESS = frozenset(key for keys in HARMLESS_BECAUSE.values() for key in keys.split())
 
-LORA_KEYS = ("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules", "lora_merge")
+LORA_KEYS = (
+    *("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules", "lora_merge"),
+    *("lora_target_parameters", "lora_modules_to_save", "use_rslora"),
+)
 # These have no effect where LoRA is turned off in so many words.
 ADAPTER_SETTINGS = """
     lora_model_dir lora_modules_to_save lora_rank lora_target lora_target_linear lora_target_parameters lora_task_type

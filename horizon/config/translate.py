@@ -161,6 +161,8 @@ def translate(translation: Translation, fields: Mapping[str, Any]) -> None:
 def _settle_lora(translation: Translation) -> bool:
     """Whether the recipe turns LoRA off, as opposed to not naming it."""
     values = translation.values
+    if values.get("adapter_name_or_path"):
+        values.setdefault("use_peft", True)
     if "use_peft" in values:
         return as_bool(values["use_peft"]) is False or values.get("finetuning_type") == "full"
     return values.get("finetuning_type") == "full" or (translation.tool is AXOLOTL and not values.get("adapter"))

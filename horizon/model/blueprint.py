@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from horizon.config import TrainingArguments
 from horizon.config.arguments import disables_dropout
+from horizon.config.versions import warn_if_untested
 from horizon.errors import UsageError
 from horizon.model import traits
 from horizon.model.adapters import Adapters, add_adapters, has_dropout
@@ -18,7 +19,6 @@ from horizon.model.fp8 import check_fp8
 from horizon.model.skeleton import build_skeleton, freeze, vision_tower
 from horizon.model.units import plan_units
 from horizon.store.layout import StateFormat
-from horizon.versions import warn_if_untested
 
 
 class Blueprint:

@@ -5,10 +5,10 @@ import logging
 import torch
 import transformers
 
+from horizon.config.versions import installed
 from horizon.model.attention import has_flat_kernel
 from horizon.model.blueprint import Blueprint
 from horizon.store.machine import usable_cores
-from horizon.versions import installed
 
 logger = logging.getLogger(__name__)
 

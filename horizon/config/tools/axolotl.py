@@ -175,6 +175,8 @@ AXOLOTL = Tool(
     renamed={
         "dpo_beta": "beta",
         "dpo_loss_type": "loss_type",
+        "lora_model_dir": "adapter_name_or_path",
+        "peft_use_rslora": "use_rslora",
         "mlflow_run_name": "run_name",
         "swanlab_experiment_name": "run_name",
         "trackio_run_name": "run_name",

@@ -1,10 +1,8 @@
 """Keys that transformers and peft give to all of these trainers, and conversions that several of them need."""
 
-import math
 import re
 from typing import Any
 
-from horizon.config.schema import shown
 from horizon.config.translation import Conversion, Tool, Translation, written
 
 SHARDING = "Horizon does its own offloading, with no launcher"
@@ -66,34 +64,18 @@ def constant(target: str, value: Any) -> Conversion:
     return Conversion(f"`{written(target, value)}`.", lambda translation, key, _: translation.put(target, value, key))
 
 
-def _rank_stabilised(translation: Translation, key: str, value: Any) -> None:
-    """rsLoRA scales by alpha / sqrt(r), which is plain LoRA's scale with an alpha of alpha * sqrt(r)."""
-    rank, alpha = translation.values.get("lora_r", 16), translation.values.get("lora_alpha", 32)
-    if not (isinstance(rank, int) and isinstance(alpha, int) and rank > 0):
-        translation.problems.append(f"{key} needs whole numbers for the rank and lora_alpha. Set both.")
-    elif (root := math.isqrt(rank)) ** 2 == rank:
-        translation.values["lora_alpha"] = alpha * root
-        translation.renamed.append(f"{key} -> lora_alpha: {shown(alpha * root)}, which is the same scale")
-    else:
-        nearest = shown(math.isqrt(alpha * alpha * rank))
-        translation.refuse(key, value, "rsLoRA", f"Remove it, and set lora_alpha: {nearest} for nearly its scale")
-
-
 def _half_precision(translation: Translation, key: str, _: Any) -> None:
     if not translation.is_on("bf16") and "bf16" not in translation.overridden:
         translation.values.pop("bf16", None)
     translation.differ(f"{key}: Horizon has no fp16, and computes in bf16 on a GPU. bf16: false gives fp32.")
 
 
-_RSLORA = Conversion("The `lora_alpha` that gives the same scale, if the rank is a square.", _rank_stabilised)
 _FP16 = Conversion("bf16 on a GPU, with a warning.", _half_precision)
 
 SHARED = Tool(
     "Any trainer",
     converted={
         "chat_template": Conversion("Jinja text is used. A name gives way to the model's own.", read_chat_template),
-        "use_rslora": _RSLORA,
-        "peft_use_rslora": _RSLORA,
         "fp16": _FP16,
         "float16": _FP16,
         "use_swanlab": tracker("swanlab"),

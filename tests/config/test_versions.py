@@ -10,8 +10,9 @@ import pytest
 import torch
 import transformers
 
-from horizon import TrainingArguments, versions
+from horizon import TrainingArguments
 from horizon.checkpoint.repository import Repository
+from horizon.config import versions
 from horizon.model.blueprint import Blueprint
 from tests.data.samples import tokenizer
 from tests.helpers import tiny_config
