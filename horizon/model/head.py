@@ -71,16 +71,18 @@ class Targets:
         return Targets(positions.to(device, non_blocking=True), following[positions].to(device, non_blocking=True))
 
 
-def log_probabilities(logits: Tensor, tokens: Tensor) -> Tensor:
-    return logits.gather(1, tokens[:, None]).squeeze(1).float() - logits.float().logsumexp(1)
+def log_probabilities(logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """Each token's log-probability, and whether it is the likeliest."""
+    scores = logits.gather(1, tokens[:, None]).squeeze(1).float() - logits.float().logsumexp(1)
+    return scores, logits.argmax(1) == tokens
 
 
-def log_probabilities_and_gradient(logits: Tensor, tokens: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """The log-probabilities, and the gradient of `(weights * log-probabilities).sum()` with respect to the logits."""
+def log_probabilities_and_gradient(logits: Tensor, tokens: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The same, and the gradient of `(weights * log-probabilities).sum()` with respect to the logits."""
     normalised = logits.float().log_softmax(1)
     is_target = torch.arange(logits.shape[1], device=logits.device) == tokens[:, None]
     gradient = (is_target.float() - normalised.exp()) * weights[:, None]
-    return normalised.gather(1, tokens[:, None]).squeeze(1), gradient.to(logits.dtype)
+    return normalised.gather(1, tokens[:, None]).squeeze(1), logits.argmax(1) == tokens, gradient.to(logits.dtype)
 
 
 @dataclass
@@ -112,6 +114,8 @@ class HeadPass:
         self._shape, self._rows = given.hidden.shape, given.hidden.detach().flatten(0, 1)
         starts = range(0, len(self.targets.tokens), chunk_tokens)
         self._chunks = [slice(start, start + chunk_tokens) for start in starts]
+        self.correct = torch.zeros_like(self.targets.tokens, dtype=torch.bool)
+        """Whether each target is the likeliest token. Either pass fills it in."""
 
     @torch.no_grad()
     def forward(self) -> Tensor:
@@ -119,7 +123,7 @@ class HeadPass:
         result = torch.empty(len(self.targets.tokens), device=self._rows.device)
         for chunk in self._chunks:
             logits = self._probe.replay(self._head_output(self._rows[self.targets.positions[chunk]]))[0]
-            result[chunk] = self._head.score(logits, self.targets.tokens[chunk])
+            result[chunk], self.correct[chunk] = self._head.score(logits, self.targets.tokens[chunk])
         return result
 
     @torch.no_grad()
@@ -129,7 +133,9 @@ class HeadPass:
         result, rows_gradient = torch.empty_like(weights), torch.zeros_like(self._rows)
         for chunk in self._chunks:
             inputs = self._rows[targets.positions[chunk]]
-            result[chunk], gradient = self._logits_gradient(inputs, targets.tokens[chunk], weights[chunk])
+            result[chunk], self.correct[chunk], gradient = self._logits_gradient(
+                inputs, targets.tokens[chunk], weights[chunk]
+            )
             rows_gradient[targets.positions[chunk]] = gradient @ weight
             if weight.requires_grad:
                 _add_matmul(self._accumulator(weight), gradient.T, inputs)
@@ -151,8 +157,8 @@ class HeadPass:
             return self._head.score_with_gradient(raw[0], tokens, weights)
         with torch.enable_grad():
             logits = self._probe.replay(raw.requires_grad_().clone())[0]  # a clone, since the model may work in place
-        result, gradient = self._head.score_with_gradient(logits, tokens, weights)
-        return result, torch.autograd.grad(logits, raw, gradient)[0][0]
+        result, correct, gradient = self._head.score_with_gradient(logits, tokens, weights)
+        return result, correct, torch.autograd.grad(logits, raw, gradient)[0][0]
 
 
 def _for_any_length(function: Callable[..., Any], fuse: Callable[[Any], Any]) -> Callable[..., Any]:

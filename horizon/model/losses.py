@@ -9,6 +9,8 @@ from torch import Tensor
 from horizon.data.batch import Batch
 from horizon.model.head import HeadPass
 
+TOKEN_ACCURACY = "mean_token_accuracy"
+
 
 class HeadOutput(NamedTuple):
     """The result of a loss on one micro-batch."""
@@ -36,11 +38,18 @@ class CrossEntropy(HeadLoss):
 
     def __init__(self, weight: float) -> None:
         self._weight = weight
+        self._correct_counts: list[Tensor] = []
 
     def __call__(self, head: HeadPass, batch: Batch) -> HeadOutput:
         weights = torch.full(head.targets.tokens.shape, -self._weight, device=head.targets.tokens.device)
         scores, gradient = head.backward(weights) if torch.is_grad_enabled() else (head.forward(), None)
+        self._correct_counts.append(head.correct.sum())
         return HeadOutput(scores.sum() * -self._weight, head.aligned(scores), gradient)
+
+    def take_metrics(self) -> dict[str, float]:
+        """A correct token counts with the same weight as its loss."""
+        counts, self._correct_counts = self._correct_counts, []
+        return {TOKEN_ACCURACY: sum(map(int, counts)) * self._weight}
 
 
 class LogProbabilityLoss(HeadLoss):

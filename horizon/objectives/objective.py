@@ -42,8 +42,12 @@ class Objective(ABC):
         """The loss of one step."""
 
     def evaluation_loss(self, count_totals: Callable[[], Totals]) -> HeadLoss:
-        """The loss of a whole evaluation. Its `loss` metric, if it has one, replaces the mean cross-entropy."""
+        """The loss of a whole evaluation."""
         return self.training_loss(count_totals())
+
+    def evaluation_metrics(self, sums: dict[str, float], targets: int) -> dict[str, float]:
+        """What to log, from the sums of that loss's metrics. A `loss` among them replaces the mean cross-entropy."""
+        return sums
 
     def save(self, checkpoint: Path) -> None:  # noqa: B027
         """Write what a resumed run needs into the checkpoint's folder."""

@@ -14,3 +14,6 @@ class Supervised(Objective):
 
     def evaluation_loss(self, count_totals: Callable[[], Totals]) -> HeadLoss:
         return CrossEntropy(1.0)  # Counting would collate the set once more, and the mean is reported anyway.
+
+    def evaluation_metrics(self, sums: dict[str, float], targets: int) -> dict[str, float]:
+        return {name: value / max(targets, 1) for name, value in sums.items()}
