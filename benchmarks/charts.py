@@ -11,14 +11,14 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks.job import MIXED_STEP_TOKENS, PEERS
-from benchmarks.tables import ROOT, SYSTEMS, results, side_by_side
+from benchmarks.job import PEERS
+from benchmarks.tables import HEADLINE, ROOT, SYSTEMS, results, side_by_side
 
 _OURS, _PEERS, _RESIDENT = "#1f63b5", "#9aa3ad", "#d5d9de"
 
 
 def throughput() -> Figure:
-    rows = side_by_side("qwen3-4b", MIXED_STEP_TOKENS, "mixed")
+    rows = side_by_side(*HEADLINE)
     figure = Figure(figsize=(10, 3), layout="constrained")
     colours = [_RESIDENT if name == "resident" else _PEERS if name in PEERS else _OURS for name in rows]
     panels = {

@@ -30,6 +30,8 @@ SYSTEMS = {
     "trl-no-checkpointing": "TRL without gradient checkpointing",
     "transformers": "transformers' `Trainer`",
 }
+HEADLINE = "qwen3-4b", 65536, "reference"
+"""The model, the tokens a step and the workload of the README's chart and ratios."""
 _MEMORY = ["GPU GiB", "Host GiB", "Host bytes a parameter"]
 
 Row = dict[str, Any]

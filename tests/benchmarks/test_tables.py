@@ -49,7 +49,7 @@ def test_the_lora_table_gives_horizons_speed_against_trls(monkeypatch):
 
 
 def test_the_readme_repeats_the_measured_headlines():
-    rates = {name: row["tokens_per_second"] for name, row in tables.side_by_side("qwen3-4b", 65536).items()}
+    rates = {name: row["tokens_per_second"] for name, row in tables.side_by_side(*tables.HEADLINE).items()}
     deepspeed = max(rates[name] for name in ("reflow", "zero2", "zero3"))
     exact_8b = next(row for row in tables.results("capacity") if row["model"] == "qwen3-8b")
     readme = (tables.ROOT / "README.md").read_text()

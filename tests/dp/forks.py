@@ -92,6 +92,7 @@ def be_rank(function, folder, rank, size, hosts, port):
     os.dup2(output, 1)
     os.dup2(output, 2)
     os.chdir(folder)
+    torch.set_num_threads(1)  # After a fork torch rebuilds its pool on first use, which two threads can race for.
     status = 1
     try:
         result = function(*pickle.loads((folder / "call").read_bytes()))

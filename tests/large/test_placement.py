@@ -15,6 +15,7 @@ from horizon.store import disk, scratch
 from horizon.store.disk import DiskStore
 from horizon.stream import disk_stash
 from horizon.stream.gradients import Gradients
+from horizon.stream.model import StreamedModel
 from tests.engine_helpers import planned
 from tests.large.runs import assert_same, new_trainer, trained
 
@@ -112,6 +113,20 @@ def test_gradients_that_never_lie_whole_on_the_host(monkeypatch, model_folder, t
     assert len(on_host._load().store.gradient_arena.bytes) > len(elsewhere._load().store.gradient_arena.bytes) == 0
     assert_same(elsewhere, on_host)
     assert elsewhere.state.log_history[3]["grad_norm"] == on_host.state.log_history[3]["grad_norm"]
+
+
+def test_a_steps_result_keeps_no_device_buffer_through_the_next_step(monkeypatch, model_folder, tmp_path):
+    forward_backward, results, sizes = StreamedModel.forward_backward, [], []
+
+    def recording(*given, **options):
+        assert not any(result.held or result.copies for result in results)
+        results.append(forward_backward(*given, **options))
+        sizes.append(len(results[-1].held))
+        return results[-1]
+
+    monkeypatch.setattr(StreamedModel, "forward_backward", recording)
+    placed(model_folder, tmp_path, {"gradients": "device"})
+    assert len(sizes) == 4 and all(sizes)
 
 
 def test_everything_at_once_resumes_exactly(model_folder, tmp_path, device):
