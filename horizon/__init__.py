@@ -6,13 +6,29 @@ from typing import TYPE_CHECKING, Any
 from horizon.errors import HorizonError, UsageError
 
 if TYPE_CHECKING:
+    from horizon.compat.configs import DPOConfig, SFTConfig
+    from horizon.compat.trainers import DPOTrainer, SFTTrainer
     from horizon.config import TrainingArguments
     from horizon.train.trainer import Trainer
 
-__all__ = ["HorizonError", "Trainer", "TrainingArguments", "UsageError"]
+__all__ = [
+    "DPOConfig",
+    "DPOTrainer",
+    "HorizonError",
+    "SFTConfig",
+    "SFTTrainer",
+    "Trainer",
+    "TrainingArguments",
+    "UsageError",
+]
 
 # Importing torch takes seconds, and `horizon --help` or a mistyped recipe should not wait for it.
-_LAZY = {"Trainer": "horizon.train.trainer", "TrainingArguments": "horizon.config"}
+_LAZY = {
+    "Trainer": "horizon.train.trainer",
+    "TrainingArguments": "horizon.config",
+    **dict.fromkeys(("DPOConfig", "SFTConfig"), "horizon.compat.configs"),
+    **dict.fromkeys(("DPOTrainer", "SFTTrainer"), "horizon.compat.trainers"),
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -11,7 +11,6 @@ from horizon.config.arguments import CommandSettings
 from horizon.config.schedules import SCHEDULE_ARGUMENTS
 from horizon.config.tools import TOOLS, shared
 from horizon.config.tools import axolotl_datasets as entries
-from horizon.config.tools.missing import MISSING
 from horizon.config.translation import Tool
 
 # Each section runs from its key to the next section's, in the order of declaration.
@@ -104,11 +103,7 @@ These have no effect, and are named in one note. `push_to_hub` and `dtype: float
 
 Any other optimizer is refused.
 
-### Missing features
-
-A recipe that needs one of these is refused, as is one with Axolotl's `tokens` or `additional_special_tokens`.
-
-{missing}
+### Each tool's keys
 
 In the tables below, a key is passed over when it is off: empty, `false` or 0, or the value in brackets where one is
 given. Where a recipe turns LoRA off, the adapter's settings have no effect.
@@ -212,7 +207,6 @@ def render() -> str:
                 ("`adamw_8bit`, with a warning", codes(shared.NEAR_8BIT)),
             ],
         ),
-        missing=table(("Feature", "Keys"), ((feature, codes(keys.split())) for feature, keys in MISSING.items())),
         tools="\n\n".join(map(tool_section, TOOLS)),
         entries=entries_table(),
         size_kib=recipe.MAX_RECIPE_BYTES // 1024,

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, field_validator, model_validator
 
 from horizon.config.chat_template import store_chat_template
 from horizon.config.datasets import as_dataset_list, translate_dataset
@@ -17,6 +17,7 @@ from horizon.config.schema import (
     Integer,
     Location,
     Number,
+    PairLoss,
     RecipeError,
     Settings,
     Text,
@@ -166,9 +167,15 @@ class TrainingArguments(Settings):
     dataloader_drop_last: bool = Field(default=False, description="Drop an epoch's last batch if it is not full.")
 
     beta: Number = Field(default=0.1, gt=0, description="Higher values keep the model nearer to the reference.")
-    loss_type: Literal["sigmoid", "ipo", "hinge"] = Field(default="sigmoid", description="The loss of a pair.")
+    loss_type: PairLoss | list[PairLoss] = Field(
+        default="sigmoid", description="The loss of a pair, or several to add."
+    )
+    loss_weights: list[Number] | None = Field(default=None, description="The weight of each of those. Unset, 1.")
     label_smoothing: Number = Field(
-        default=0.0, ge=0, lt=0.5, description="With `sigmoid`, the share of preferences taken to be reversed."
+        default=0.0,
+        ge=0,
+        lt=0.5,
+        description="The share of preferences that `robust` or `sigmoid` takes to be reversed.",
     )
     disable_dropout: bool = Field(default=True, description="Train without dropout, as the reference ran.")
 
@@ -213,6 +220,9 @@ class TrainingArguments(Settings):
     eval_steps: CountOrFraction | None = Field(
         default=None, description="Steps between evaluations; below 1, a fraction of all steps. Unset, `logging_steps`."
     )
+    evals_per_epoch: Integer | None = Field(
+        default=None, gt=0, description="Sets `eval_strategy` and `eval_steps`, if there is evaluation data."
+    )
     eval_delay: Number = Field(default=0, ge=0, description="Steps or epochs to wait before the first evaluation.")
     eval_on_start: bool = Field(default=False, description="Evaluate before the first step.")
     per_device_eval_batch_size: Integer = Field(default=8, gt=0, description="Rows in an evaluation batch.")
@@ -230,11 +240,13 @@ class TrainingArguments(Settings):
     save_steps: CountOrFraction = Field(
         default=500, description="Steps between checkpoints; below 1, a fraction of all steps."
     )
+    saves_per_epoch: Integer | None = Field(default=None, gt=0, description="Sets `save_strategy` and `save_steps`.")
     save_total_limit: Integer | None = Field(default=None, gt=0, description="Keep only this many checkpoints.")
     save_only_model: bool = Field(default=False, description="Leave out the optimizer state, which resuming needs.")
     load_best_model_at_end: bool = Field(default=False, description="End on the checkpoint of lowest evaluation loss.")
-    metric_for_best_model: Literal["loss", "eval_loss"] | None = Field(
-        default=None, description="What ranks checkpoints and stops a run early: the evaluation loss."
+    metric_for_best_model: Text | None = Field(
+        default=None,
+        description="What ranks checkpoints and stops a run early: `loss`, or `NAME_loss` for a named evaluation set.",
     )
     greater_is_better: Literal[False] | None = Field(default=None, description="False, as a lower loss is better.")
 
@@ -250,6 +262,9 @@ class TrainingArguments(Settings):
     run_name: Text | None = Field(default=None, description="The run's name in those integrations.")
     disable_tqdm: bool | None = Field(default=None, description="Print plain lines in place of the progress bar.")
 
+    # Not fields, since they say nothing about the training and the token must never be logged or saved.
+    _hub_settings: dict[str, Any] = PrivateAttr(default_factory=dict)
+
     def __init__(self, /, **values: Any) -> None:
         translation = translate_keywords(values, type(self).model_fields)
         if template := translation.values.pop("chat_template", None):
@@ -260,6 +275,7 @@ class TrainingArguments(Settings):
             translation.problems += error.args
         if translation.problems:
             raise RecipeError(*translation.problems)
+        self._hub_settings = {key: value for key, value in values.items() if key.startswith("hub_")}
         log_notes(translation, self)
 
     def get_warmup_steps(self, num_training_steps: int) -> int:
@@ -280,8 +296,14 @@ class TrainingArguments(Settings):
     @field_validator("loss_type", mode="before")
     @classmethod
     def _only_entry(cls, value: Any) -> Any:
-        # TRL takes a list, to mix several.
         return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+    @field_validator("metric_for_best_model")
+    @classmethod
+    def _only_losses(cls, name: str | None) -> str | None:
+        if name is not None and not f"_{name}".endswith("_loss"):
+            raise ValueError("expected 'loss' or 'eval_loss', with the name of any named evaluation set before 'loss'")
+        return name
 
     @field_validator("eval_strategy", "logging_strategy", "save_strategy", mode="before")
     @classmethod
@@ -330,6 +352,8 @@ class TrainingArguments(Settings):
             yield str(error)
         if self.eval_split and self.eval_datasets:
             yield "eval_split and eval_datasets both give the evaluation data. Keep one."
+        if self.adapter_name_or_path and not self.use_peft:
+            yield "adapter_name_or_path needs LoRA. To tune all weights from there, run `horizon merge` first."
         if self.packing and self.max_length is None:
             yield "packing needs a length to fill. Set max_length."
         if self.load_best_model_at_end or self.save_strategy == "best":
@@ -338,10 +362,14 @@ class TrainingArguments(Settings):
 
     def _stage_conflicts(self) -> Iterator[str]:
         if self.stage != "dpo":
-            for key in ("beta", "loss_type", "label_smoothing", "disable_dropout"):
+            for key in ("beta", "loss_type", "loss_weights", "label_smoothing", "disable_dropout"):
                 if getattr(self, key) != type(self).model_fields[key].default:
                     yield f"{key} is a setting of preference tuning. Set stage: dpo, or remove it."
-        elif self.label_smoothing and self.loss_type != "sigmoid":
+        elif not (names := _loss_names(self)):
+            yield "loss_type is empty. Name a loss, or remove it."
+        elif self.loss_weights is not None and len(self.loss_weights) != len(names):
+            yield f"loss_weights has {len(self.loss_weights)} entries, and loss_type {len(names)}. Give one for each."
+        elif self.label_smoothing and smoothed_loss(self) is None:
             yield f"label_smoothing has no meaning with loss_type: {self.loss_type}. Remove one."
         elif not self.assistant_only_loss or self.completion_only_loss is False:
             yield "stage: dpo scores only the replies. Remove assistant_only_loss and completion_only_loss."
@@ -353,7 +381,7 @@ class TrainingArguments(Settings):
             yield "The best model is found by evaluating. Set eval_strategy to steps or epoch."
         elif self.save_strategy not in ("best", self.eval_strategy):
             yield (f"load_best_model_at_end needs evaluated checkpoints. Set save_strategy: {self.eval_strategy}.")
-        elif self.save_strategy == "steps" and self.eval_steps:
+        elif self.save_strategy == "steps" and self.eval_steps and not (self.evals_per_epoch or self.saves_per_epoch):
             multiple = self.save_steps / self.eval_steps
             if (self.save_steps < 1) != (self.eval_steps < 1) or not math.isclose(multiple, round(multiple)):
                 yield (
@@ -395,6 +423,38 @@ def packed_length(args: TrainingArguments) -> int | None:
 
 def disables_dropout(args: TrainingArguments) -> bool:
     return args.stage == "dpo" and args.disable_dropout
+
+
+def weighted_losses(args: TrainingArguments) -> list[tuple[str, float]]:
+    """The terms of a pair's loss."""
+    names = _loss_names(args)
+    return list(zip(names, args.loss_weights or [1.0] * len(names), strict=True))
+
+
+def smoothed_loss(args: TrainingArguments) -> str | None:
+    """The one term that `label_smoothing` applies to."""
+    return next((name for name in ("robust", "sigmoid") if name in _loss_names(args)), None)
+
+
+def _loss_names(args: TrainingArguments) -> list[str]:
+    return [args.loss_type] if isinstance(args.loss_type, str) else list(args.loss_type)
+
+
+def best_metric_name(args: TrainingArguments) -> str | None:
+    name = args.metric_for_best_model
+    return name if name is None or name.startswith("eval_") else f"eval_{name}"
+
+
+def settle_intervals(args: TrainingArguments, steps_per_epoch: int | None) -> None:
+    """Turn counts for each epoch into steps. A stream's run counts as one epoch."""
+    for job, count in (("eval", args.evals_per_epoch), ("save", args.saves_per_epoch)):
+        if count:
+            args.__dict__[f"{job}_steps"] = math.ceil((steps_per_epoch or args.max_steps) / count)
+
+
+def hub_settings(args: TrainingArguments) -> dict[str, Any]:
+    """The `hub_` arguments that were given in Python, for `Trainer.push_to_hub`."""
+    return args._hub_settings
 
 
 def lora_target_pattern(args: TrainingArguments) -> str | None:

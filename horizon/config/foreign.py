@@ -36,8 +36,6 @@ CONVERTED = {
     "max_samples": "The `max_rows` of each data set that gives none.",
     "train_on_inputs": "The opposite of `assistant_only_loss` and `completion_only_loss`.",
     "train_on_prompt": "The same as `train_on_inputs`.",
-    "evals_per_epoch": "Sets `eval_strategy` and `eval_steps`, if there is evaluation data.",
-    "saves_per_epoch": "Sets `save_strategy` and `save_steps`.",
     "model_init_kwargs": "May hold `revision`, `trust_remote_code`, `dtype`, `attn_implementation` and `use_cache`.",
 }
 

@@ -4,12 +4,11 @@ import difflib
 import os
 import re
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, TypeAdapter, ValidationError
-from pydantic_core import ErrorDetails
 
 from horizon.errors import UsageError
 
@@ -91,6 +90,7 @@ Number = Annotated[float, BeforeValidator(_refuse_bool)]
 Text = Annotated[str, BeforeValidator(_check_text)]
 Location = Annotated[str, BeforeValidator(_expand_home)]
 Bytes = Annotated[int, BeforeValidator(_parse_size)]
+PairLoss = Literal["sigmoid", "ipo", "hinge", "robust", "apo_zero", "apo_down", "sft"]
 
 
 class Settings(BaseModel):
@@ -116,14 +116,14 @@ class Settings(BaseModel):
     @classmethod
     def _explain_all(cls, error: ValidationError) -> list[str]:
         # A value that fits no member of a union has an error for each. The first speaks for them.
-        first: dict[tuple[object, ...], ErrorDetails] = {}
+        first: dict[tuple[object, ...], Mapping[str, Any]] = {}
         for problem in error.errors(include_url=False):
             place = problem["loc"]
             first.setdefault((*place[:1], *(part for part in place if isinstance(part, int))), problem)
         return [line for problem in first.values() for line in cls._explain(problem)]
 
     @classmethod
-    def _explain(cls, problem: ErrorDetails) -> list[str]:
+    def _explain(cls, problem: Mapping[str, Any]) -> list[str]:
         if problem["type"] in ("extra_forbidden", "no_such_attribute"):
             return [unknown_key(problem["loc"][0], cls.model_fields)]
         cause = problem.get("ctx", {}).get("error")

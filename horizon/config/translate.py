@@ -7,14 +7,13 @@ tool would make of it, so it takes all of that tool's defaults.
 """
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, get_args
 
 from horizon.config import foreign
 from horizon.config.datasets import gather_datasets, translate_dataset
-from horizon.config.schema import as_bool, shown, split_commas, unknown_key
+from horizon.config.schema import PairLoss, as_bool, shown, split_commas, unknown_key
 from horizon.config.tools import AXOLOTL, LLAMA_FACTORY, TOOLS, llama_factory, shared
 from horizon.config.tools.axolotl_datasets import read_entry
-from horizon.config.tools.missing import MISSING
 from horizon.config.translation import Tool, Translation, by_key, is_blank, written
 from horizon.errors import UsageError
 
@@ -28,14 +27,17 @@ _BLANK_IS_DEFAULT = (
     *("logging_steps", "eval_strategy", "save_strategy", "save_steps", "use_peft", *foreign.LORA_KEYS),
     *("seed", "optim", "lr_scheduler_type", "max_grad_norm", "adam_beta1", "adam_beta2", "adam_epsilon", "streaming"),
     *("num_train_epochs", "gradient_accumulation_steps", "env", "early_stopping_patience"),
+    *("added_tokens", "last_reply_only"),
 )
 # The keys of CommandSettings, and what a script does in their place.
 _COMMAND_KEYS = {
     "early_stopping_patience": "From Python, pass transformers' EarlyStoppingCallback to the Trainer instead",
     "env": "From Python, set the tracker's variables, such as WANDB_PROJECT, in os.environ instead",
 }
+# Horizon has these of the tools' keys under the same names. They are not basic keys: see Note [Whose defaults].
+_SHARED_KEYS = ("adapter_name_or_path", "lora_modules_to_save", "lora_target_parameters", "loss_weights", "use_rslora")
+_BASIC_LOSSES = ("sigmoid", "ipo", "hinge")
 _NATIVE_OPTIMIZERS = ("adamw", "adamw_torch", "adamw_torch_fused", "adamw_8bit")
-_DPO_LOSSES = ("sigmoid", "ipo", "hinge")
 # Defaults that change the trained weights. A recipe that keeps Horizon's is told of these alone.
 _DECISIVE = (
     *("max_length", "long_rows", "per_device_train_batch_size", "num_train_epochs", "lr_scheduler_type"),
@@ -46,7 +48,7 @@ _RENAMED = {key: target for tool in TOOLS for key, target in tool.renamed.items(
 _CONVERTED = {key: conversion for tool in TOOLS for key, conversion in tool.converted.items()}
 _DROPPED = {key for tool in TOOLS for key in by_key(tool.dropped)}
 _DIFFERS = {key: text for tool in TOOLS for key, text in by_key(tool.differs).items()}
-_REFUSED = {key: method for tool in TOOLS for key, method in by_key(tool.refused).items()} | by_key(MISSING)
+_REFUSED = {key: method for tool in TOOLS for key, method in by_key(tool.refused).items()}
 _OFF = {key: values for tool in TOOLS for key, values in tool.off.items()}
 _TOOL_KEYS = {*_RENAMED, *_CONVERTED, *_DROPPED, *_DIFFERS, *_REFUSED}
 
@@ -134,13 +136,14 @@ def translate(translation: Translation, fields: Mapping[str, Any]) -> None:
         blank = (value is None and key in _BLANK_IS_DEFAULT) or (key == "early_stopping_patience" and not value)
         if key not in known or blank:
             del values[key]
+    _read_sampling(translation)
     lora_is_off = _settle_lora(translation)
     _drop_harmless(translation, foreign.HARMLESS.union(foreign.ADAPTER_SETTINGS if lora_is_off else ()))
     full = values.get("finetuning_type") == "full"
-    for key in _TOOL_KEYS.intersection(values):
+    for key in {*_TOOL_KEYS, *_SHARED_KEYS}.intersection(values):
         if is_blank(values[key]) or as_bool(values[key]) in _OFF.get(key, (False,)):
             del values[key]
-    translation.takes_tool_defaults |= not {*_TOOL_KEYS, *_COMMAND_KEYS}.isdisjoint(values)
+    translation.takes_tool_defaults |= not {*_TOOL_KEYS, *_SHARED_KEYS, *_COMMAND_KEYS}.isdisjoint(values)
     _read_optimizer(translation)
     _read_stage(translation)
     if translation.tool is LLAMA_FACTORY and not full:
@@ -162,7 +165,7 @@ def _settle_lora(translation: Translation) -> bool:
     """Whether the recipe turns LoRA off, as opposed to not naming it."""
     values = translation.values
     if values.get("adapter_name_or_path"):
-        values.setdefault("use_peft", True)
+        values.setdefault("use_peft", values.get("finetuning_type") != "full")
     if "use_peft" in values:
         return as_bool(values["use_peft"]) is False or values.get("finetuning_type") == "full"
     return values.get("finetuning_type") == "full" or (translation.tool is AXOLOTL and not values.get("adapter"))
@@ -179,7 +182,7 @@ def _drop_harmless(translation: Translation, harmless: Collection[str]) -> None:
     if translation.is_on("shuffle_dataset") and values.get("train_sampling_strategy") == "sequential":
         translation.problems.append("shuffle_dataset contradicts train_sampling_strategy: sequential. Remove one.")
     if as_bool(values.pop("push_to_hub", None)):
-        translation.differ("push_to_hub: Horizon uploads nothing. Run `hf upload` on output_dir afterwards.")
+        translation.differ("push_to_hub: Horizon uploads nothing by itself. Run `hf upload` on output_dir afterwards.")
     translation.dropped += [key for key in list(values) if key in harmless and values.pop(key) is not None]
 
 
@@ -209,12 +212,20 @@ def _read_stage(translation: Translation) -> None:
 
 
 def _read_loss(translation: Translation) -> None:
-    loss = translation.values.get("loss_type")
-    losses = loss if isinstance(loss, list) else [loss]
-    if isinstance(loss, str | list) and (len(losses) != 1 or losses[0] not in _DPO_LOSSES):
+    if not isinstance(loss := translation.values.get("loss_type"), str | list):
+        return
+    names, known = loss if isinstance(loss, list) else [loss], get_args(PairLoss)
+    translation.takes_tool_defaults |= len(names) > 1 or any(name not in _BASIC_LOSSES for name in names)
+    if any(name not in known for name in names):
         del translation.values["loss_type"]
-        method = "weighted sums of DPO losses" if len(losses) > 1 else "this loss"
-        translation.refuse("loss_type", loss, method, f"Its DPO losses are {', '.join(_DPO_LOSSES)}")
+        translation.values.pop("loss_weights", None)
+        translation.refuse("loss_type", loss, "this loss", f"Its DPO losses are {', '.join(known)}")
+
+
+def _read_sampling(translation: Translation) -> None:
+    if translation.values.get("train_sampling_strategy") == "group_by_length":
+        del translation.values["train_sampling_strategy"]
+        translation.values["group_by_length"] = True
 
 
 def _apply_tables(translation: Translation) -> None:
@@ -288,6 +299,10 @@ def _spread_over_epochs(translation: Translation, job: str, wanted: bool) -> Non
         translation.expect(key, count, "a whole number")
     elif values.get(f"{job}_steps"):
         translation.problems.append(f"{key} and {job}_steps both set an interval. Keep one.")
+    elif count > 1 and values.get("max_steps", -1) not in (-1, 0):
+        # The run is then no known number of epochs, so the interval has to wait for the data.
+        values.setdefault(f"{job}_strategy", "steps")
+        values[key] = count
     elif count == 1 or not isinstance(epochs, int | float) or not 1 < count * epochs < 2**64:
         values.setdefault(f"{job}_strategy", "epoch")
         translation.renamed.append(f"{key} -> {job}_strategy")
@@ -295,8 +310,3 @@ def _spread_over_epochs(translation: Translation, job: str, wanted: bool) -> Non
         values.setdefault(f"{job}_strategy", "steps")
         values[f"{job}_steps"] = 1 / (count * epochs)
         translation.renamed.append(f"{key} -> {job}_steps")
-        if values.get("max_steps", -1) not in (-1, 0):
-            translation.differ(
-                f"{key}: with max_steps, its {count * epochs:g} {job}s are spread over the run, whatever the length "
-                f"of an epoch. {job}_steps sets an exact interval."
-            )

@@ -39,10 +39,10 @@ class CustomLoss(Objective):
         self._compute_loss = compute_loss
 
     def training_loss(self, totals: Totals) -> HeadLoss:
-        return _RowLoss(self._compute_loss, totals)
+        return RowLoss(self._compute_loss, totals)
 
 
-class _RowLoss(LogProbabilityLoss):
+class RowLoss(LogProbabilityLoss):
     """Calls `compute_loss` on each row of a micro-batch, and collects the metrics that it returns."""
 
     def __init__(self, compute_loss: ComputeLoss, totals: Totals) -> None:

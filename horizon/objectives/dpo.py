@@ -1,9 +1,14 @@
-"""Direct preference optimisation: its loss, and the reference's log-probabilities that stand in for a second model."""
+"""Direct preference optimisation: its loss, and the reference's log-probabilities that stand in for a second model.
+
+Note [Means over chosen tokens]
+TRL averages the `sft` loss and the token accuracy over the chosen tokens of each of the user's micro-batches. Each pair
+therefore divides its sum by the mean length in its micro-batch, which holds wherever the planner then puts the pair.
+"""
 
 import functools
 import logging
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,15 +17,50 @@ from torch.nn.functional import logsigmoid
 from tqdm.auto import tqdm
 
 from horizon.config import TrainingArguments
+from horizon.config.arguments import smoothed_loss, weighted_losses
 from horizon.data import Row, Rows, RowStream, Step
+from horizon.data.batch import IGNORED, Batch
 from horizon.data.row import digest
-from horizon.objectives.custom import ComputeLoss, CustomLoss
+from horizon.model.head import HeadPass
+from horizon.model.losses import TOKEN_ACCURACY, HeadLoss, HeadOutput
+from horizon.objectives.custom import ComputeLoss, CustomLoss, RowLoss, by_row
 from horizon.objectives.objective import Scorer, Totals
 
 logger = logging.getLogger(__name__)
 
 _FILE = "reference.npy"
+_MEAN_LENGTH = "mean_chosen_tokens"
 _SCORES = np.dtype([("key", "<u8"), ("chosen", "<f8"), ("rejected", "<f8")])
+
+
+class _Pair(NamedTuple):
+    """What the losses need of one pair. Each tuple holds the chosen reply's value, then the rejected one's."""
+
+    log_ratios: tuple[Tensor, Tensor]
+    lengths: tuple[int, int]
+    cross_entropy: Tensor
+    """Of the chosen reply. See Note [Means over chosen tokens]."""
+
+
+def _pair_loss(name: str, pair: _Pair, beta: float, smoothing: float) -> Tensor:
+    chosen, rejected = pair.log_ratios
+    margin = beta * (chosen - rejected)
+    match name:
+        case "sigmoid":
+            return -(1 - smoothing) * logsigmoid(margin) - smoothing * logsigmoid(-margin)
+        case "robust":
+            return (smoothing * logsigmoid(-margin) - (1 - smoothing) * logsigmoid(margin)) / (1 - 2 * smoothing)
+        case "hinge":
+            return torch.relu(1 - margin)
+        case "ipo":
+            # For each token, as in TRL, which has that from the authors of IPO.
+            return (chosen / pair.lengths[0] - rejected / pair.lengths[1] - 1 / (2 * beta)) ** 2
+        case "apo_zero":
+            return torch.sigmoid(-beta * chosen) + torch.sigmoid(beta * rejected)
+        case "apo_down":
+            return torch.sigmoid(beta * chosen) + torch.sigmoid(-margin)
+    assert name == "sft"
+    return pair.cross_entropy
 
 
 def dpo_loss(
@@ -29,17 +69,15 @@ def dpo_loss(
     """With `args` bound, a `compute_loss` like any user's."""
     chosen, rejected = map(_total, log_probabilities)
     chosen_ratio, rejected_ratio = chosen - columns["ref_chosen_logps"], rejected - columns["ref_rejected_logps"]
+    lengths = len(log_probabilities[0]), len(log_probabilities[1])
+    pair = _Pair((chosen_ratio, rejected_ratio), lengths, -chosen / columns[_MEAN_LENGTH])
+    terms = [
+        weight * _pair_loss(name, pair, args.beta, args.label_smoothing if name == smoothed_loss(args) else 0.0)
+        for name, weight in weighted_losses(args)
+    ]
     margin = args.beta * (chosen_ratio - rejected_ratio)
-    if args.loss_type == "sigmoid":
-        loss = -(1 - args.label_smoothing) * logsigmoid(margin) - args.label_smoothing * logsigmoid(-margin)
-    elif args.loss_type == "hinge":
-        loss = torch.relu(1 - margin)
-    else:
-        # For each token, as in TRL, which has that from the authors of IPO.
-        gap = chosen_ratio / len(log_probabilities[0]) - rejected_ratio / len(log_probabilities[1])
-        loss = (gap - 1 / (2 * args.beta)) ** 2
     values = {
-        "loss": loss,
+        "loss": sum(terms[1:], terms[0]),
         "rewards/chosen": args.beta * chosen_ratio,
         "rewards/rejected": args.beta * rejected_ratio,
         "rewards/margins": margin,
@@ -48,6 +86,16 @@ def dpo_loss(
         "logps/rejected": rejected,
     }
     return {name: value / totals.rows for name, value in values.items()}
+
+
+class _PairLoss(RowLoss):
+    """`dpo_loss`, and the token accuracy of the chosen replies."""
+
+    def __call__(self, head: HeadPass, batch: Batch) -> HeadOutput:
+        output = super().__call__(head, batch)
+        for (chosen, _), columns in zip(by_row(head.aligned(head.correct.double()), batch), batch.columns, strict=True):
+            self._shares[TOKEN_ACCURACY].append(chosen.sum() / (columns[_MEAN_LENGTH] * self._totals.rows))
+        return output
 
 
 def _total(log_probabilities: Tensor) -> Tensor:
@@ -64,6 +112,10 @@ class DirectPreference(CustomLoss):
     def __init__(self, args: TrainingArguments, compute_loss: ComputeLoss | None) -> None:
         super().__init__(compute_loss or functools.partial(dpo_loss, args))
         self._args, self._keys, self._scores = args, np.zeros(0, np.uint64), np.zeros(0, _SCORES)
+        self._has_own_loss = compute_loss is None
+
+    def training_loss(self, totals: Totals) -> HeadLoss:
+        return _PairLoss(self._compute_loss, totals) if self._has_own_loss else super().training_loss(totals)
 
     def before_rows(self, rows: Rows | RowStream, original_model: Scorer) -> None:
         """Score the pairs that are not known yet."""
@@ -87,6 +139,10 @@ class DirectPreference(CustomLoss):
         for row in (row for rows in step.micro_batches for row in rows):
             _, chosen, rejected = self._scores[np.searchsorted(self._keys, np.uint64(_key(row)))].item()
             row.columns.update(ref_chosen_logps=chosen, ref_rejected_logps=rejected)
+        for rows in step.micro_batches if self._has_own_loss else ():
+            mean_length = sum(int((row.labels != IGNORED).sum()) for row in rows) / len(rows)
+            for row in rows:
+                row.columns[_MEAN_LENGTH] = mean_length  # See Note [Means over chosen tokens].
         return step
 
     def save(self, checkpoint: Path) -> None:

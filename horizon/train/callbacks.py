@@ -146,13 +146,13 @@ class Callbacks:
             self.state.stateful_callbacks = TrainerState(stateful_callbacks=self._stateful()).stateful_callbacks
 
     def log(self, metrics: Mapping[str, Any]) -> None:
-        logs = {**metrics, "epoch": self.state.epoch}
-        self.state.log_history.append({**logs, "step": self.state.global_step})
-        if self._display is None:
-            show_metrics(self.state.global_step, self.state.max_steps, logs)
-        else:
-            self._display.show(self.state.global_step, logs)
-        self.event("on_log", logs=logs)
+        self.event("on_log", logs=self._record(metrics))
+
+    def log_on_this_rank(self, metrics: Mapping[str, Any]) -> None:
+        """For a user's own lines, which may come from a callback or from one rank alone."""
+        due = self.control.should_log  # The handler clears it, which would cost the step its own line.
+        self.control = self.handler.on_log(self._args, self.state, self.control, logs=self._record(metrics))
+        self.control.should_log |= due
 
     def progress(self, loss: float, tokens_per_second: float, host_bytes: int, gpu_bytes: int) -> None:
         """Count one finished step. Call it before logging that step."""
@@ -172,6 +172,17 @@ class Callbacks:
         # As in transformers, a run that failed is not announced as finished.
         if sys.exception() is self._outer_error:
             self.event("on_train_end")
+
+    def _record(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
+        # Checkpoints hold the history as JSON, which takes no tensors or NumPy numbers.
+        logs = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in metrics.items()}
+        logs["epoch"] = self.state.epoch
+        self.state.log_history.append({**logs, "step": self.state.global_step})
+        if self._display is None:
+            show_metrics(self.state.global_step, self.state.max_steps, logs)
+        else:
+            self._display.show(self.state.global_step, logs)
+        return logs
 
     def _set_rank_flags(self) -> None:
         self.state.is_world_process_zero = self._args.process_index == 0

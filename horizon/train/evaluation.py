@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from horizon.data import Loader, Row, Rows, Step
+from horizon.config.arguments import best_metric_name
+from horizon.data import Data, Loader, Row, Rows, Step
 from horizon.errors import UsageError
 from horizon.model.losses import CrossEntropy, HeadLoss
 from horizon.objectives.custom import by_row
@@ -23,6 +24,28 @@ from horizon.train.loop import retry_after_oom
 from horizon.train.setup import Setup
 
 logger = logging.getLogger(__name__)
+
+
+def choose_sets(data: Data, eval_dataset: Any) -> dict[str, Rows]:
+    """What `Trainer.evaluate` was asked for, by the name that its metrics carry, which is empty for a set alone."""
+    if eval_dataset is None:
+        sets = data.eval_sets
+    elif isinstance(eval_dataset, str) and eval_dataset in data.eval_sets:
+        sets = {"": data.eval_sets[eval_dataset]}
+    elif isinstance(eval_dataset, str):
+        raise UsageError(f"No evaluation set is named {eval_dataset!r}: pass its rows, or a key of eval_dataset")
+    else:
+        sets = data.prepare_eval_sets(eval_dataset)
+    if not sets:
+        raise UsageError("There is nothing to evaluate on: pass eval_dataset, or set eval_datasets or eval_split")
+    return sets
+
+
+def check_best_metric(setup: Setup) -> None:
+    """Now, rather than at the first evaluation."""
+    losses = [f"eval_{name}_loss" if name else "eval_loss" for name in setup.data.eval_sets or [""]]
+    if (name := best_metric_name(setup.args)) and name not in losses:
+        raise UsageError(f"No evaluation set gives {name}: set metric_for_best_model to {' or '.join(losses)}")
 
 
 def evaluate(setup: Setup, model: StreamedModel, rows: Rows) -> dict[str, float]:
@@ -42,7 +65,8 @@ def evaluate(setup: Setup, model: StreamedModel, rows: Rows) -> dict[str, float]
         tokens += sum(batch.tokens for batch in result.batches)
     total, targets, tokens = ranks.sum(total, targets, tokens)
     seconds = time.perf_counter() - started
-    return {"loss": total / max(targets, 1), **metrics, "runtime": seconds, "tokens_per_second": tokens / seconds}
+    own = setup.objective.evaluation_metrics({**metrics}, targets)
+    return {"loss": total / max(targets, 1), **own, "runtime": seconds, "tokens_per_second": tokens / seconds}
 
 
 def log_probabilities(setup: Setup, model: StreamedModel, rows: Iterable[Row]) -> Iterator[Any]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from transformers.trainer_utils import TrainOutput
 
+from horizon.config.arguments import best_metric_name
 from horizon.data import Loader, Step
 from horizon.errors import HorizonError, first_paragraph
 from horizon.optim import Hyperparameters
@@ -238,8 +239,8 @@ class Run:
             seen = {"num_input_tokens_seen": state.num_input_tokens_seen}
             callbacks.log(self.metrics.take(self._last_rate) | self.setup.plan.predictions() | seen)
         if callbacks.control.should_evaluate:
-            loss = self.evaluate()["eval_loss"]
-            if args.metric_for_best_model and loss < (math.inf if state.best_metric is None else state.best_metric):
+            loss = self.evaluate().get(best_metric_name(args) or "", math.inf)
+            if loss < (math.inf if state.best_metric is None else state.best_metric):
                 state.best_metric, state.best_global_step = loss, state.global_step
                 # Even between the usual saves, or the best model would be one that no checkpoint holds.
                 callbacks.control.should_save |= args.save_strategy != "no"

@@ -11,30 +11,32 @@ import logging
 import os
 import signal
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, TrainerState
 from transformers.trainer_utils import TrainOutput
 
 from horizon.checkpoint import Checkpoint, OutputDir, Resume
 from horizon.checkpoint.source import Source
 from horizon.config import TrainingArguments
-from horizon.config.arguments import documents_per_row
-from horizon.data import Loader, Row, Rows, prepare
+from horizon.config.arguments import documents_per_row, hub_settings, settle_intervals
+from horizon.data import Loader, Row, prepare
 from horizon.dp import join
 from horizon.errors import UsageError
 from horizon.model.blueprint import Blueprint
 from horizon.objectives import ComputeLoss, objective_for
-from horizon.train import evaluation, final_model
+from horizon.train import evaluation, final_model, hub
 from horizon.train.callbacks import Callbacks, check_report_to
 from horizon.train.changed_arguments import check_changes
 from horizon.train.checkpoints import Checkpoints, trainer_state
 from horizon.train.console import setup_logging
 from horizon.train.divergence import LossWatch
+from horizon.train.given_arguments import GivenArguments
 from horizon.train.learning_rate import LearningRate
 from horizon.train.loaded import LoadedModel
 from horizon.train.loop import train_steps
@@ -65,7 +67,7 @@ class Trainer:
     def __init__(
         self,
         model: str | os.PathLike | PreTrainedModel | PreTrainedConfig | None = None,
-        args: TrainingArguments | None = None,
+        args: TrainingArguments | transformers.TrainingArguments | None = None,
         *,
         train_dataset: Any = None,
         eval_dataset: Any = None,
@@ -75,16 +77,29 @@ class Trainer:
         compute_loss: ComputeLoss | None = None,
     ) -> None:
         setup_logging()
-        self.args = args = TrainingArguments() if args is None else args
-        if not isinstance(args, TrainingArguments):
-            raise UsageError(f"args is a {type(args).__module__}.{type(args).__name__}: use horizon.TrainingArguments")
+        # transformers' trainer never cuts a row.
+        arguments = GivenArguments(TrainingArguments() if args is None else args, model, {"max_length": None})
+        given = {"train_dataset": train_dataset, "eval_dataset": eval_dataset, "data_collator": data_collator}
+        self._build(model, arguments, given, processing_class, callbacks, compute_loss)
+
+    def _build(
+        self,
+        model: Any,
+        arguments: GivenArguments,
+        given: dict[str, Any],
+        processing_class: Any,
+        callbacks: Iterable[Any] | None,
+        compute_loss: ComputeLoss | None = None,
+    ) -> None:
+        """The rest of the constructor, which TRL's names share. `given` has the data sets and the collator."""
+        self._given_arguments = arguments
+        self.args = args = arguments.args
         if (model := args.model_name_or_path if model is None else model) is None:
             raise UsageError("There is no model: pass one, or set model_name_or_path")
         if compute_loss is not None and not callable(compute_loss):
             raise UsageError("compute_loss cannot be called: pass a function of (log_probabilities, columns, totals)")
         check_report_to(args)
         source = Source(model, args, processing_class)
-        given = {"train_dataset": train_dataset, "eval_dataset": eval_dataset, "data_collator": data_collator}
         # Followers need no weights, which reach them through the store.
         shared = {"model": model if source.folder else source.config, "args": args, "compute_loss": compute_loss}
         self._ranks = ranks = join(args, _FOLLOWER, lambda: shared | given | {"processing_class": source.processor})
@@ -97,8 +112,8 @@ class Trainer:
                 data = prepare(args, source.processor, source.config, **given, custom_loss=compute_loss is not None)
                 self._setup = setup = Setup(source, blueprint, data, objective_for(args, compute_loss), ranks)
                 self._args_as_built = args.model_dump()
-                if data.eval is not None:
-                    evaluation.warn_if_too_large(setup, data.eval)
+                for rows in data.eval_sets.values():
+                    evaluation.warn_if_too_large(setup, rows)
                 if any(ranks.gather(isinstance(model, PreTrainedModel))):
                     self._load()
                     source.release_model(blueprint.layout)
@@ -113,6 +128,7 @@ class Trainer:
 
     def train(self, resume_from_checkpoint: bool | str | os.PathLike | None = None) -> TrainOutput:
         """Run to the end. After a signal, finish the step, save, and raise SystemExit or KeyboardInterrupt."""
+        self._given_arguments.carry_changes(self.args)
         setup, ranks, args = self._setup, self._ranks, self.args
         if setup.data.train is None:
             raise UsageError("There is nothing to train on: pass train_dataset, or set datasets")
@@ -127,15 +143,14 @@ class Trainer:
                 output = run.finish()
         if run.signal:
             raise KeyboardInterrupt if run.signal == signal.SIGINT else SystemExit(128 + run.signal)
-        if setup.source.user_holds_model:
-            logger.warning(
-                "The model that was passed in still has its old weights, as Horizon trains a copy. "
-                "Call trainer.save_model(), and load that folder."
-            )
+        self._after_training()
         return output
 
     def evaluate(self, eval_dataset: Any = None, metric_key_prefix: str = "eval") -> dict[str, float]:
-        """The loss over the whole evaluation set: by default, the mean over its target tokens."""
+        """The loss over a whole evaluation set: by default, the mean over its target tokens.
+
+        A dict of sets gives each its own metrics, such as `eval_NAME_loss`. A name picks one of the trainer's sets.
+        """
         self._call_on_followers("evaluate", eval_dataset, metric_key_prefix)
         with self._ranks.supervised():
             return self._evaluate(eval_dataset, metric_key_prefix)
@@ -153,12 +168,54 @@ class Trainer:
 
     def save_model(self, output_dir: str | os.PathLike | None = None) -> None:
         """Write the model in its source's form, or the adapter, with its tokenizer, for `from_pretrained` to load."""
+        folder = self._save_model(output_dir)
+        if self._given_arguments.pushes_on_save and self._ranks.is_main:
+            with self._ranks.without_timeout():
+                hub.upload(folder, hub_settings(self.args), "Model save", blocking=True)
+
+    def push_to_hub(
+        self,
+        commit_message: str | None = "End of training",
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+    ) -> Any:
+        """Save the model in `output_dir`, and upload it to `hub_model_id`, or else under that folder's name."""
+        folder = self._save_model(None)
+        if not self._ranks.is_main:
+            return None
+        given = {"hub_token": token, "hub_revision": revision, "hub_private_repo": private}
+        settings = hub_settings(self.args) | {key: value for key, value in given.items() if value is not None}
+        with self._ranks.without_timeout():
+            return hub.upload(folder, settings, commit_message, blocking=blocking)
+
+    def save_state(self) -> None:
+        """Write `trainer_state.json` in `output_dir`, as `save_model` also does."""
+        if self._ranks.is_main:
+            final_model.save_state(self.state, Path(self.args.output_dir))
+
+    def log(self, logs: Mapping[str, Any], start_time: float | None = None) -> None:
+        """Add a line to this rank's log, and pass it to its callbacks. `start_time` is transformers', and not used."""
+        self._callbacks.log_on_this_rank(logs)
+
+    def add_callback(self, callback: Any) -> None:
+        """A `TrainerCallback`, or its class."""
+        self._callbacks.handler.add_callback(callback)
+
+    def remove_callback(self, callback: Any) -> None:
+        """That callback, or the first of that class."""
+        self._callbacks.handler.remove_callback(callback)
+
+    def close(self) -> None:
+        """Free the host and GPU memory now, and end any other ranks. Whatever was not saved is gone."""
+        self._unload()
+        self._leave_ranks()
+
+    def _save_model(self, output_dir: str | os.PathLike | None) -> Path:
+        self._given_arguments.carry_changes(self.args)
         folder, setup = Path(self.args.output_dir if output_dir is None else output_dir), self._setup
-        self._check_open()
-        if not self._loaded:
-            self._call_on_followers("save_model")
-            with self._ranks.supervised():
-                self._load()
+        self._load_on_all_ranks()
         # The other ranks do not wait here, so that a script may call this on rank 0 alone.
         if self._ranks.is_main:
             with self._ranks.without_timeout():
@@ -166,11 +223,26 @@ class Trainer:
                 loaded.optimizer.wait()
                 save = final_model.save_or_rescue if output_dir is None and loaded.trained else final_model.save
                 save(setup, loaded, self.state, folder, merge=self.args.lora_merge)
+        return folder
 
-    def close(self) -> None:
-        """Free the host and GPU memory now, and end any other ranks. Whatever was not saved is gone."""
-        self._unload()
-        self._leave_ranks()
+    def _load_on_all_ranks(self) -> LoadedModel:
+        self._check_open()
+        if not self._loaded:
+            self._call_on_followers("_load_on_all_ranks")
+            with self._ranks.supervised():
+                self._load()
+        return self._load()
+
+    def _meet(self) -> None:
+        with self._ranks.supervised():
+            self._ranks.gather(None)
+
+    def _after_training(self) -> None:
+        if self._setup.source.user_holds_model:
+            logger.warning(
+                "The model that was passed in still has its old weights, as Horizon trains a copy. "
+                "Call trainer.save_model(), and load that folder."
+            )
 
     def _start_run(self, loader: Loader, resume: Resume, cleanup: ExitStack) -> Run:
         """Everything that can refuse the run comes before the weights load, and before anything is deleted."""
@@ -179,6 +251,8 @@ class Trainer:
         ranks.on_main(lambda: output.claim(resume, setup.source.folder))
         cleanup.callback(output.release)
         ranks.on_main(lambda: final_model.check(setup, output.path, merge=args.lora_merge))
+        evaluation.check_best_metric(setup)
+        settle_intervals(args, loader.steps_per_epoch)
         self._callbacks.update_args(args)
         learning_rate = LearningRate(args, loader.steps_per_epoch, self._callbacks.handler.optimizer)
         sizes = learning_rate.max_steps, args.per_device_train_batch_size, args.gradient_accumulation_steps
@@ -277,14 +351,14 @@ class Trainer:
         return evaluation.log_probabilities(self._setup, self._load().model, rows)
 
     def _evaluate(self, eval_dataset: Any = None, metric_key_prefix: str = "eval") -> dict[str, float]:
-        setup = self._setup
-        rows = setup.data.eval if eval_dataset is None else setup.data.rows(eval_dataset)
-        if not isinstance(rows, Rows):
-            raise UsageError("There is nothing to evaluate on: pass eval_dataset, or set eval_datasets or eval_split")
-        setup.objective.before_rows(rows, self._score_with_original_model)
-        results = evaluation.evaluate(setup, self._load().model, rows)
-        metrics = {f"{metric_key_prefix}_{name}": value for name, value in results.items()}
-        self._callbacks.log(metrics)
+        setup, metrics = self._setup, dict[str, float]()
+        for name, rows in evaluation.choose_sets(setup.data, eval_dataset).items():
+            setup.objective.before_rows(rows, self._score_with_original_model)
+            prefix = f"{metric_key_prefix}_{name}" if name else metric_key_prefix
+            results = evaluation.evaluate(setup, self._load().model, rows)
+            self._callbacks.log(results := {f"{prefix}_{key}": value for key, value in results.items()})
+            metrics |= results
+        # Once for all sets, so that early stopping finds its metric whichever set it belongs to.
         self._callbacks.event("on_evaluate", metrics=metrics)
         return metrics
 

@@ -12,7 +12,6 @@ from horizon.config.arguments import lora_target_pattern
 from horizon.config.recipe import read_recipe
 from horizon.config.schema import RecipeError
 from horizon.config.tools import TOOLS
-from horizon.config.tools.missing import MISSING
 from horizon.config.writing import recipe_text
 
 AXOLOTL = "base_model: m\n"
@@ -72,7 +71,21 @@ def test_an_axolotl_recipe_takes_axolotls_defaults(read):
         (LORA + "datasets: [{path: a, type: completion}]", {"long_rows": "split"}),
         (LORA + "excess_length_strategy: truncate", {"long_rows": "truncate"}),
         (LORA + "val_set_size: 0.1\neval_steps: 5", {"eval_strategy": "steps", "per_device_eval_batch_size": 1}),
-        (LORA + "lora_r: 16\nlora_alpha: 8\npeft_use_rslora: true", {"lora_alpha": 32}),
+        (LORA + "lora_r: 16\nlora_alpha: 8\npeft_use_rslora: true", {"lora_alpha": 8, "use_rslora": True}),
+        (LORA + "lora_modules_to_save: [lm_head]\nlora_model_dir: a", {"adapter_name_or_path": "a"}),
+        (
+            AXOLOTL + "tokens: [<a>]\nspecial_tokens: {additional_special_tokens: [<b>]}",
+            {"added_tokens": ["<b>", "<a>"]},
+        ),
+        (AXOLOTL + "rl: dpo\nrpo_alpha: 0.5", {"loss_type": ["sigmoid", "sft"], "loss_weights": [1, 0.5]}),
+        (
+            FACTORY + "stage: dpo\npref_loss: hinge\npref_ftx: 2",
+            {"loss_type": ["hinge", "sft"], "loss_weights": [1, 2]},
+        ),
+        (FACTORY + "mask_history: true\nadd_tokens: a, b", {"last_reply_only": True, "added_tokens": ["a", "b"]}),
+        (FACTORY + "additional_target: embed_tokens,lm_head", {"lora_modules_to_save": ["embed_tokens", "lm_head"]}),
+        ("dataset_name: a\nloss_type: [apo_zero, sft]", {"stage": "dpo", "learning_rate": 1e-6}),
+        ("dataset_name: a\nuse_rslora: false\nlora_modules_to_save: []", {"use_peft": None, "learning_rate": None}),
         (LORA + "batch_size: 8\nmicro_batch_size: 2", {"gradient_accumulation_steps": 4}),
         (LORA + "cosine_min_lr_ratio: 0.1", {"lr_scheduler_kwargs": {"min_lr_rate": 0.1}}),
         (AXOLOTL + "adapter:\nlora_r: 8\nseed:\noptimizer: paged_adamw_32bit", {"lora_r": None, "optim": "adamw"}),
@@ -82,7 +95,7 @@ def test_an_axolotl_recipe_takes_axolotls_defaults(read):
         (AXOLOTL + "wandb_project: p", {"report_to": ["wandb"], "env": {"WANDB_PROJECT": "p"}}),
         (AXOLOTL + "chat_template: jinja\nchat_template_jinja: t.jinja", {"chat_template_path": "t.jinja"}),
         (AXOLOTL + "chat_template: jinja\nchat_template_jinja: '{{ x }}'", {"chat_template": "{{ x }}"}),
-        (AXOLOTL + "num_epochs: 2\nsaves_per_epoch: 2\nmax_steps: 8", {"save_steps": 0.25}),
+        (AXOLOTL + "num_epochs: 2\nsaves_per_epoch: 2\nmax_steps: 8", {"saves_per_epoch": 2, "save_steps": None}),
         (
             AXOLOTL + "pretraining_dataset: [{path: a, text_column: body}]",
             {"streaming": True, "datasets": [{"path": "a", "format": "text", "columns": {"text": "body"}}]},
@@ -167,12 +180,12 @@ def test_what_changes_the_result_is_warned_of(read, text, warning):
         (AXOLOTL + "adapter: llama-adapter\nlora_r: 8", "llama-adapter"),
         (AXOLOTL + "optimizer: muon", "muon"),
         (AXOLOTL + "plugins: [axolotl.integrations.liger.LigerPlugin, mine.Plugin]", "mine.Plugin"),
-        (AXOLOTL + "tokens: [<new>]", "new tokens"),
+        (FACTORY + "adapter_name_or_path: a\ncreate_new_adapter: true", "a second adapter"),
         (AXOLOTL + "unfrozen_parameters: [lm_head]", "frozen_parameters"),
         (AXOLOTL + "datasets: [{path: a, roles_to_train: [user]}]", "chosen roles"),
         (AXOLOTL + "datasets: [{path: a, roles: {user: [gpt]}}]", "words for roles"),
-        (LORA + "lora_modules_to_save: [lm_head]", "modules_to_save"),
-        (LORA + "lora_r: 8\nlora_alpha: 16\npeft_use_rslora: true", "rsLoRA.*lora_alpha: 45"),
+        (FACTORY + "adapter_name_or_path: a\nfinetuning_type: full", "horizon merge"),
+        ("stage: dpo\nloss_type: [sigmoid, sft]\nloss_weights: [1]", "one for each"),
         (LORA + "use_peft: false", "adapter and use_peft both"),
         (FACTORY + "use_galore: true\ngalore_rank: 8", "GaLore"),
         (FACTORY + "stage: kto", "KTO"),
@@ -239,7 +252,7 @@ def test_python_is_not_left_to_think_that_it_stops_early():
 
 
 def test_no_key_has_two_meanings():
-    tables = [MISSING, *(table for tool in TOOLS for table in (tool.dropped, tool.differs, tool.refused))]
+    tables = [table for tool in TOOLS for table in (tool.dropped, tool.differs, tool.refused)]
     keys = Counter(key for table in tables for listed in table.values() for key in listed.split())
     keys.update(key for tool in TOOLS for key in (*tool.renamed, *tool.converted))
     keys.update([*TrainingArguments.model_fields, *foreign.RENAMED, *foreign.CONVERTED, *foreign.HARMLESS])

@@ -17,7 +17,7 @@ from horizon.model.blueprint import Blueprint
 from tests.data.samples import tokenizer
 from tests.helpers import tiny_config
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 

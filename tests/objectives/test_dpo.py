@@ -269,7 +269,7 @@ def test_the_manuals_own_loss_gets_pairs_and_the_reference(make):
         (PAIRS[0], {"streaming": True, "max_steps": 1}, "cannot stream"),
         (PAIRS[0], {"stage": "sft", "beta": 0.2}, "beta is a setting of preference tuning"),
         (PAIRS[0], {"loss_type": "ipo", "label_smoothing": 0.1}, "no meaning"),
-        (PAIRS[0], {"loss_type": ["sigmoid", "sft"]}, "loss_type"),
+        (PAIRS[0], {"loss_type": ["sigmoid", "aot"]}, "loss_type"),
         (PAIRS[0], {"train_on_inputs": True}, "only the replies"),
     ],
 )

@@ -17,6 +17,7 @@ from horizon.train import console
 from horizon.train.callbacks import Callbacks, check_report_to
 from horizon.train.console import setup_logging
 from tests.helpers import tiny_model
+from tests.train.runs import checkpoints, finished, small_model
 
 
 @pytest.fixture(autouse=True)
@@ -174,3 +175,10 @@ def test_notes_are_left_to_a_program_that_prints_them_itself(monkeypatch, capsys
     monkeypatch.setattr(logging.getLogger(), "handlers", [logging.StreamHandler()])
     logging.getLogger("horizon.data").info("once")
     assert capsys.readouterr().err == "once\n"
+
+
+def test_counts_for_each_epoch_hold_in_a_run_that_is_counted_in_steps(tmp_path):
+    settings = {"eval_split": 4, "evals_per_epoch": 2, "saves_per_epoch": 3, "max_steps": 9}
+    trainer = finished(small_model(), tmp_path, **settings)  # An epoch has six steps.
+    assert [entry["step"] for entry in trainer.state.log_history if "eval_loss" in entry] == [3, 6, 9]
+    assert checkpoints(tmp_path) == [2, 4, 6, 8, 9]

@@ -9,6 +9,8 @@ from horizon.config.tools.shared import (
     SHARDING,
     UNQUANTISED,
     UNUSED,
+    add_special_tokens,
+    add_tokens,
     constant,
     read_chat_template,
     tracker,
@@ -104,7 +106,7 @@ def _excess_length(translation: Translation, key: str, value: Any) -> None:
 def _special_tokens(translation: Translation, key: str, value: Any) -> None:
     """The end and padding tokens have been taken out by now, as spellings of Horizon's keys."""
     if not isinstance(value, dict):
-        translation.refuse(key, value, "new tokens")
+        add_tokens(translation, key, value)
         return
     for name, token in value.items():
         if name in ("eos_token", "pad_token"):
@@ -112,7 +114,7 @@ def _special_tokens(translation: Translation, key: str, value: Any) -> None:
         elif name in ("bos_token", "unk_token"):
             translation.differ(f"{written(name, token)} is not set. Horizon keeps the tokenizer's own.")
         elif name == "additional_special_tokens":
-            translation.refuse(f"{key}.{name}", token, "new tokens")
+            add_special_tokens(translation, f"{key}.{name}", token)
         else:
             translation.expect(f"A key of {key}", name, "bos_token, eos_token, pad_token or unk_token")
 
@@ -175,6 +177,7 @@ AXOLOTL = Tool(
     renamed={
         "dpo_beta": "beta",
         "dpo_loss_type": "loss_type",
+        "dpo_loss_weights": "loss_weights",
         "lora_model_dir": "adapter_name_or_path",
         "peft_use_rslora": "use_rslora",
         "mlflow_run_name": "run_name",
@@ -193,7 +196,7 @@ AXOLOTL = Tool(
         "excess_length_strategy": Conversion("`long_rows`.", _excess_length),
         "chat_template_jinja": Conversion("`chat_template`, or `chat_template_path` for a file.", read_chat_template),
         "special_tokens": _TOKENS,
-        "tokens": Conversion("A mapping is read as `special_tokens`. New tokens are refused.", _special_tokens),
+        "tokens": Conversion("`added_tokens`. A mapping is read as `special_tokens`.", _special_tokens),
         "freeze_mm_modules": Conversion("`freeze_vision_tower`.", _freeze_encoders),
         "unfrozen_parameters": Conversion("The whole language model is `freeze_vision_tower`.", _unfrozen),
         "curriculum_sampling": constant("train_sampling_strategy", "sequential"),
@@ -271,7 +274,7 @@ AXOLOTL = Tool(
         "Horizon has one length for all rows, max_length": "eval_sequence_len max_prompt_len",
         "Horizon packs rows in its own order, and keeps them apart": """
             pretraining_sample_concatenation sample_packing_sequentially""",
-        "Horizon keeps the model's embedding as it is": """
+        "Horizon changes the embedding only for added_tokens": """
             fix_untrained_tokens resize_token_embeddings_to_32x shrink_embeddings""",
         "Horizon uses the config, tokenizer and processor that come with the model": """
             base_model_config image_resize_algorithm image_size tokenizer_config tokenizer_use_mistral_common""",
@@ -298,6 +301,8 @@ AXOLOTL = Tool(
         "LoftQ or other quantised adapters": "peft",
         "other ways to initialise LoRA, such as PiSSA": "peft_init_lora_weights",
         "LoRA on chosen or repeated layers": "peft_layer_replication peft_layers_to_transform",
+        "training chosen rows of the embedding": "peft_trainable_token_indices",
+        "renaming a tokenizer's reserved tokens": "added_tokens_overrides",
         "LISA": "lisa_n_layers",
         "Spectrum": "spectrum_model_name spectrum_top_fraction",
         "the EAFT loss": "use_eaft",

@@ -4,7 +4,17 @@ import re
 from typing import Any
 
 from horizon.config.datasets import as_dataset_list
-from horizon.config.tools.shared import KERNELS, SHARDING, UNQUANTISED, UNUSED, constant, read_chat_template
+from horizon.config.tools.shared import (
+    KERNELS,
+    SHARDING,
+    UNQUANTISED,
+    UNUSED,
+    add_sft_loss,
+    add_special_tokens,
+    add_tokens,
+    constant,
+    read_chat_template,
+)
 from horizon.config.translation import Conversion, Tool, Translation
 
 STAGES = {"rm": "reward models", "ppo": "PPO", "kto": "KTO", "grpo": "GRPO"}
@@ -55,6 +65,19 @@ def _freeze_language_model(translation: Translation, key: str, _: Any) -> None:
     translation.put("frozen_parameters", ["*language_model", "lm_head"], key)
 
 
+def _new_adapter(translation: Translation, key: str, value: Any) -> None:
+    if translation.values.get("adapter_name_or_path"):
+        translation.refuse(key, value, "a second adapter", "Run `horizon merge` on the first, and train on the result")
+    else:
+        translation.dropped.append(key)
+
+
+def _sft_weight(translation: Translation, key: str, value: Any) -> None:
+    add_sft_loss(translation, key, value)
+    if translation.values.get("stage") == "dpo" and translation.values.get("per_device_train_batch_size") != 1:
+        translation.differ(f"{key}: Horizon averages this loss over a micro-batch's tokens, and not over its replies.")
+
+
 def pretrain(translation: Translation) -> None:
     """`stage: pt` is next-token training on plain text, packed, with nothing cut off."""
     translation.values["stage"] = "sft"
@@ -82,6 +105,8 @@ def settle_default_lora(translation: Translation) -> None:
 def _defaults(translation: Translation) -> dict[str, Any]:
     if str(folder := translation.values.get("dataset_dir")).startswith(("REMOTE:", "ONLINE")):
         translation.differ(f"dataset_dir: Horizon reads dataset_info.json from a local folder, not from {folder!r}.")
+    if translation.values.get("adapter_name_or_path") and translation.values.get("stage") == "dpo":
+        translation.differ("The reference is the model with the adapter as it was. In LLaMA-Factory it is the base.")
     return {"max_length": 2048}
 
 
@@ -89,8 +114,10 @@ LLAMA_FACTORY = Tool(
     "LLaMA-Factory",
     markers="cutoff_len finetuning_type lora_rank lora_target template",
     renamed={
+        "additional_target": "lora_modules_to_save",
         "early_stopping_steps": "early_stopping_patience",
         "lora_rank": "lora_r",
+        "mask_history": "last_reply_only",
         "moe_aux_loss_coef": "router_aux_loss_coef",
         "swanlab_run_name": "run_name",
     },
@@ -104,6 +131,11 @@ LLAMA_FACTORY = Tool(
             "Gives way to the model's own. That of a vision-language model sets `freeze_vision_tower`.", _template
         ),
         "freeze_language_model": Conversion("`frozen_parameters`.", _freeze_language_model),
+        "add_tokens": Conversion("`added_tokens`.", add_tokens),
+        "add_special_tokens": Conversion("`added_tokens`.", add_special_tokens),
+        "new_special_tokens": Conversion("`added_tokens`.", add_special_tokens),
+        "create_new_adapter": Conversion("Refused beside `adapter_name_or_path`.", _new_adapter),
+        "pref_ftx": Conversion("The weight of `sft`, which is added to `loss_type`.", _sft_weight),
         "disable_shuffling": constant("train_sampling_strategy", "sequential"),
     },
     dropped={
@@ -125,7 +157,7 @@ LLAMA_FACTORY = Tool(
             adapter_folder apollo_layerwise apollo_proj apollo_proj_type apollo_rank apollo_scale apollo_scale_front
             apollo_scale_type apollo_target apollo_update_interval asft_alpha badam_mask_mode badam_mode
             badam_start_block badam_switch_interval badam_switch_mode badam_update_ratio badam_verbose
-            create_new_adapter double_quantization freeze_extra_modules freeze_trainable_layers
+            double_quantization freeze_extra_modules freeze_trainable_layers
             freeze_trainable_modules galore_layerwise galore_proj_type galore_rank galore_scale galore_target
             galore_update_interval init_special_tokens kto_chosen_weight kto_rejected_weight module_dropout
             oft_block_size oft_rank oft_target pissa_convert pissa_iter ppo_buffer_size ppo_epochs ppo_score_norm
@@ -143,7 +175,7 @@ LLAMA_FACTORY = Tool(
             interleave_probs mix_strategy""",
         "Horizon renders chats with the model's template, as the rows have them": """
             default_system enable_thinking split_special_tokens tool_format""",
-        "Horizon keeps the model's vocabulary": "resize_vocab",
+        "Horizon grows the vocabulary for added_tokens, and only for those": "resize_vocab",
         "Horizon leaves padding out of the loss": "ignore_pad_token_for_loss",
         "Horizon evaluates one loss, over all the evaluation data": "compute_accuracy eval_on_each_dataset",
     },
@@ -156,6 +188,8 @@ LLAMA_FACTORY = Tool(
         "the DFT loss": "use_dft_loss",
         "the ASFT loss": "use_asft_loss",
         "the EAFT loss": "use_eaft_loss",
+        "the BCO loss": "pref_bco_weight",
+        "new tokens that start from descriptions": "new_special_tokens_config",
         "PiSSA": "pissa_init",
         "LLaMA Pro": "use_llama_pro",
         "mixture-of-depths": "mixture_of_depths",

@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from horizon.config.schema import split_commas
 from horizon.config.translation import Conversion, Tool, Translation, written
 
 SHARDING = "Horizon does its own offloading, with no launcher"
@@ -64,6 +65,35 @@ def constant(target: str, value: Any) -> Conversion:
     return Conversion(f"`{written(target, value)}`.", lambda translation, key, _: translation.put(target, value, key))
 
 
+def add_tokens(translation: Translation, key: str, value: Any) -> None:
+    """Several keys of one recipe may each add some."""
+    tokens, held = split_commas(value), translation.values.get("added_tokens") or []
+    if not isinstance(tokens, list) or not isinstance(held, list):
+        translation.expect(key, value, "a list of tokens")
+    elif "added_tokens" not in translation.overridden:
+        translation.values["added_tokens"] = [*held, *(token for token in tokens if token not in held)]
+        translation.renamed.append(f"{key} -> added_tokens")
+
+
+def add_special_tokens(translation: Translation, key: str, value: Any) -> None:
+    add_tokens(translation, key, value)
+    translation.differ(f"{key}: these are added as ordinary tokens, which decoding does not skip.")
+
+
+def add_sft_loss(translation: Translation, key: str, weight: Any) -> None:
+    """The chosen reply's cross-entropy, beside the loss of the pair."""
+    values = translation.values
+    if values.get("stage", "dpo") != "dpo":
+        translation.dropped.append(key)
+        return
+    names = values.get("loss_type") or "sigmoid"
+    names = names if isinstance(names, list) else [names]
+    weights = values.get("loss_weights")
+    values["loss_type"] = [*names, "sft"]
+    values["loss_weights"] = [*(weights if isinstance(weights, list) else [1.0] * len(names)), weight]
+    translation.renamed.append(f"{key} -> the weight of sft in loss_type")
+
+
 def _half_precision(translation: Translation, key: str, _: Any) -> None:
     if not translation.is_on("bf16") and "bf16" not in translation.overridden:
         translation.values.pop("bf16", None)
@@ -76,6 +106,7 @@ SHARED = Tool(
     "Any trainer",
     converted={
         "chat_template": Conversion("Jinja text is used. A name gives way to the model's own.", read_chat_template),
+        "rpo_alpha": Conversion("The weight of `sft`, which is added to `loss_type`.", add_sft_loss),
         "fp16": _FP16,
         "float16": _FP16,
         "use_swanlab": tracker("swanlab"),

@@ -75,6 +75,9 @@ def _packing_strategy(translation: Translation, key: str, value: Any) -> None:
 def _infer_stage(translation: Translation) -> None:
     """These recipes have no stage: the script that reads them decides it."""
     values = translation.values
+    if values.get("loss_type", "sigmoid") not in ("sigmoid", ["sigmoid"]):
+        translation.takes_tool_defaults |= "stage" not in values
+        _imply_pairs(translation)
     if "stage" in values or "beta" not in values:
         return
     # With nothing else to go by, a beta at its default is the harmless key of an SFT recipe.

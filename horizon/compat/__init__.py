@@ -1,0 +1,1 @@
+"""TRL's names. Each only translates to `Trainer` and `TrainingArguments`."""

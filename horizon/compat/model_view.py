@@ -1,0 +1,48 @@
+"""`trainer.model`, for scripts that expect a model where Horizon has a store."""
+
+import copy
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from horizon.train.trainer import Trainer
+
+
+class ModelView:
+    """The parts of a model's interface that need no whole model in memory. Each reads the current weights."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._blueprint = trainer, trainer._setup.blueprint
+        self.config = copy.deepcopy(trainer._setup.source.config)
+        """A copy. Changing it changes neither the run nor its exports."""
+
+    def save_pretrained(self, save_directory: str | os.PathLike, *, safe_serialization: bool = True) -> None:
+        self._trainer._save_model(save_directory)
+
+    def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
+        """Copies in fp32, one at a time."""
+        loaded = self._trainer._load_on_all_ranks()
+        for name, entry in self._blueprint.layout.entries.items():
+            values = loaded.store.master(name) if entry.spec.trainable else loaded.store.weight(name)
+            yield name, values.float().clone().requires_grad_(entry.spec.trainable)
+
+    def parameters(self) -> Iterator[Tensor]:
+        return (parameter for _, parameter in self.named_parameters())
+
+    def num_parameters(self, only_trainable: bool = False) -> int:
+        return self._blueprint.skeleton.num_parameters(only_trainable)
+
+    def get_nb_trainable_parameters(self) -> tuple[int, int]:
+        return self.num_parameters(only_trainable=True), self.num_parameters()
+
+    def print_trainable_parameters(self) -> None:
+        trainable, total = self.get_nb_trainable_parameters()
+        print(f"Training {trainable:,} of {total:,} parameters ({trainable / total:.2%}).")
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"trainer.model has no {name}, as Horizon keeps no whole model in memory: call trainer.save_model() and "
+            "load that folder. For merged weights, set lora_merge=True"
+        )

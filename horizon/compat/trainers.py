@@ -1,0 +1,237 @@
+"""`SFTTrainer` and `DPOTrainer`: TRL's arguments, and the rest of what its scripts call, on `Trainer`."""
+
+import functools
+import inspect
+import logging
+import os
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import peft
+import torch
+import transformers
+from transformers import PreTrainedModel, trainer_pt_utils
+
+from horizon.checkpoint.source import Source
+from horizon.compat import lora, rows
+from horizon.compat.configs import DPOConfig, SFTConfig
+from horizon.compat.model_view import ModelView
+from horizon.config import TrainingArguments
+from horizon.config.tools.shared import UNQUANTISED
+from horizon.dp.launch import launched
+from horizon.errors import UsageError
+from horizon.train.console import setup_logging
+from horizon.train.given_arguments import GivenArguments
+from horizon.train.hub import write_model_card
+from horizon.train.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+_TRL_DEFAULTS = {"max_length": 1024, "assistant_only_loss": False}
+"""For transformers' `TrainingArguments`, which has no such fields."""
+_TRL_HOOKS = ("_compute_loss", "_prepare_dataset", "compute_ref_log_probs", "concatenated_forward", "dpo_loss")
+
+
+class _ScriptTrainer(Trainer):
+    """What TRL's trainers have in common, beyond Horizon's own."""
+
+    log_metrics = trainer_pt_utils.log_metrics
+
+    @functools.cached_property
+    def model(self) -> ModelView:
+        return ModelView(self)
+
+    @property
+    def accelerator(self) -> SimpleNamespace:
+        """The parts of accelerate's that scripts use around a trainer."""
+        ranks = self._ranks
+        return SimpleNamespace(
+            is_main_process=ranks.is_main,
+            process_index=ranks.rank,
+            num_processes=ranks.size,
+            print=print if ranks.is_main else lambda *_, **__: None,
+            wait_for_everyone=self._wait_for_everyone,
+        )
+
+    def is_world_process_zero(self) -> bool:
+        return self._ranks.is_main
+
+    def save_metrics(self, split: str, metrics: dict[str, float], combined: bool = True) -> None:
+        """Write `SPLIT_results.json` in `output_dir`, and add to `all_results.json`, as transformers does."""
+        Path(self.args.output_dir).mkdir(parents=True, exist_ok=True)
+        trainer_pt_utils.save_metrics(self, split, metrics, combined)
+
+    def create_model_card(
+        self, model_name: str | None = None, dataset_name: Any = None, tags: str | list[str] | None = None
+    ) -> None:
+        """Write `README.md` in `output_dir`, unless one is there."""
+        if self._ranks.is_main:
+            base = self._setup.source.config.name_or_path
+            write_model_card(Path(self.args.output_dir), base, model_name, dataset_name, tags)
+
+    def push_to_hub(self, *arguments: Any, **options: Any) -> Any:
+        """Also takes the arguments of `create_model_card`."""
+        card = {key: options.pop(key) for key in ("model_name", "dataset_name", "tags") if key in options}
+        self.create_model_card(**card)
+        return super().push_to_hub(*arguments, **options)
+
+    def _read_arguments(
+        self, model: Any, args: Any, peft_config: Any, settings: dict[str, Any]
+    ) -> tuple[Source, Any, GivenArguments]:
+        """The source, the model that it is made from, and the arguments."""
+        setup_logging()
+        _check_subclass(type(self))
+        self._passed_model = weakref.ref(model) if isinstance(model, torch.nn.Module) else lambda: None
+        if isinstance(model, peft.PeftModel):
+            if peft_config is not None:
+                raise UsageError("The model has an adapter already: remove peft_config, or merge that adapter first")
+            self._first_adapter = tempfile.TemporaryDirectory(prefix="horizon-adapter-")
+            model = lora.take_apart(model, Path(self._first_adapter.name))
+            settings = settings | {"use_peft": True, "adapter_name_or_path": self._first_adapter.name}
+        elif peft_config is not None:
+            settings = settings | lora.lora_settings(peft_config)
+        arguments = GivenArguments(args, model, _TRL_DEFAULTS if "stage" not in settings else {}, settings)
+        source = Source(model, arguments.args, self.processing_class)
+        arguments.args = _with_mean_router_loss(arguments.args, source.config)
+        return source, model, arguments
+
+    def _after_training(self) -> None:
+        """TRL trains the very model that it is given, and scripts go on to use that."""
+        model = self._passed_model()
+        if model is not None and self.args.use_peft == isinstance(model, peft.PeftModel) and not self.args.added_tokens:
+            lora.copy_weights(self._load().store, model)
+        else:
+            super()._after_training()
+
+    def _wait_for_everyone(self) -> None:
+        self._call_on_followers("_meet")
+        self._meet()
+
+
+class SFTTrainer(_ScriptTrainer):
+    """TRL's `SFTTrainer`. docs/moving.md says what differs."""
+
+    def __init__(
+        self,
+        model: Any,
+        args: Any = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        compute_loss_func: None = None,
+        compute_metrics: Any = None,
+        callbacks: Iterable[Any] | None = None,
+        optimizers: tuple[None, None] = (None, None),
+        optimizer_cls_and_kwargs: None = None,
+        preprocess_logits_for_metrics: Any = None,
+        quantization_config: Any = None,
+        peft_config: Any = None,
+        formatting_func: Callable[[dict], str] | None = None,
+    ) -> None:
+        if compute_loss_func is not None:
+            raise UsageError("compute_loss_func needs the whole logits: pass compute_loss to horizon.Trainer instead")
+        _check_extras((*optimizers, optimizer_cls_and_kwargs), compute_metrics, quantization_config)
+        self.train_dataset, self.eval_dataset, self.processing_class = train_dataset, eval_dataset, processing_class
+        args = SFTConfig(f"{_short_name(model)}-SFT") if args is None else args
+        source, model, arguments = self._read_arguments(model, args, peft_config, {})
+
+        def prepare(dataset: Any) -> Any:
+            if rows.skips_preparation(args):
+                return dataset
+            if formatting_func is not None:
+                dataset = rows.formatted(dataset, formatting_func, arguments.args)
+            if data_collator is None:
+                return dataset
+            keep_columns = not getattr(args, "remove_unused_columns", True)
+            return rows.tokenised(dataset, arguments.args, source, keep_columns=keep_columns)
+
+        self._prepare = functools.partial(rows.for_each_set, prepare)
+        given = {"train_dataset": self._prepare(train_dataset), "eval_dataset": self._prepare(eval_dataset)}
+        self._build(model, arguments, given | {"data_collator": data_collator}, processing_class, callbacks)
+
+    def evaluate(self, eval_dataset: Any = None, metric_key_prefix: str = "eval") -> dict[str, float]:
+        prepared = eval_dataset if isinstance(eval_dataset, str) else self._prepare(eval_dataset)
+        return super().evaluate(prepared, metric_key_prefix)
+
+
+class DPOTrainer(_ScriptTrainer):
+    """TRL's `DPOTrainer`. The reference is the starting model, so a `ref_model` must be a copy of that."""
+
+    def __init__(
+        self,
+        model: Any,
+        ref_model: Any = None,
+        args: Any = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        compute_metrics: Any = None,
+        callbacks: Iterable[Any] | None = None,
+        optimizers: tuple[None, None] = (None, None),
+        quantization_config: Any = None,
+        peft_config: Any = None,
+    ) -> None:
+        _check_extras(optimizers, compute_metrics, quantization_config)
+        self.train_dataset, self.eval_dataset, self.processing_class = train_dataset, eval_dataset, processing_class
+        args = DPOConfig(f"{_short_name(model)}-DPO") if args is None else args
+        adapted = isinstance(model, peft.PeftModel) and any(
+            parameter.any() for name, parameter in model.named_parameters() if "lora_B" in name
+        )
+        source, model, arguments = self._read_arguments(model, args, peft_config, {"stage": "dpo"})
+        if ref_model is not None and (adapted or not _is_copy(ref_model, model, source, arguments.args)):
+            raise UsageError(
+                "Horizon does not offer a reference other than the starting model, and ref_model differs from it: "
+                "leave ref_model out"
+            )
+        given = {"train_dataset": train_dataset, "eval_dataset": eval_dataset, "data_collator": data_collator}
+        self._build(model, arguments, given, processing_class, callbacks)
+
+
+def _short_name(model: Any) -> str:
+    return Path(model if isinstance(model, str | os.PathLike) else getattr(model, "name_or_path", "")).name
+
+
+def _check_subclass(kind: type) -> None:
+    """Horizon's loop would never call a method that stands in for a part of transformers' or TRL's."""
+    hooks = {name for name, _ in inspect.getmembers(transformers.Trainer, inspect.isfunction)}.union(_TRL_HOOKS)
+    if unused := sorted(name for name in hooks if hasattr(kind, name) and not hasattr(SFTTrainer, name)):
+        raise UsageError(
+            f"{kind.__name__} overrides {unused[0]}, which Horizon never calls: use a callback, "
+            "or pass compute_loss to horizon.Trainer"
+        )
+
+
+def _check_extras(optimizers: Iterable[Any], compute_metrics: Any, quantization_config: Any) -> None:
+    setup_logging()
+    if any(each is not None for each in optimizers):
+        raise UsageError("Horizon does not offer an optimizer of your own: set optim and lr_scheduler_type instead")
+    if compute_metrics is not None:
+        logger.warning("compute_metrics is not called, as no whole logits exist. The logs have the token accuracy.")
+    if quantization_config is not None:
+        logger.warning("quantization_config: %s.", UNQUANTISED)
+
+
+def _with_mean_router_loss(args: TrainingArguments, config: Any) -> TrainingArguments:
+    """TRL turns a router's loss on, and averages it over a step's micro-batches, where Horizon adds them up."""
+    text = config.get_text_config()
+    weight = (
+        getattr(text, "router_aux_loss_coef", 0) if args.router_aux_loss_coef is None else args.router_aux_loss_coef
+    )
+    if not (weight and hasattr(text, "output_router_logits")):
+        return args
+    ranks = int(os.environ["WORLD_SIZE"]) if launched() else args.num_processes or 1
+    return args.model_copy(update={"router_aux_loss_coef": weight / (args.gradient_accumulation_steps * ranks)})
+
+
+def _is_copy(reference: Any, model: Any, source: Source, args: TrainingArguments) -> bool:
+    """Two models in memory are compared whole. Files are sampled, which finds any difference that training makes."""
+    if isinstance(reference, PreTrainedModel) and isinstance(model, PreTrainedModel):
+        ours, theirs = model.state_dict(), reference.state_dict()
+        return ours.keys() == theirs.keys() and all(ours[key].equal(theirs[key].to(ours[key])) for key in ours)
+    return Source(reference, args).fingerprint == source.fingerprint
