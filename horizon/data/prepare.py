@@ -3,6 +3,7 @@
 import logging
 import math
 import resource
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -34,8 +35,14 @@ class Data:
         self._encoder, self.collator, self._args = encoder, collator, encoder.args
         self.pad_id = _pad_id(encoder)
         self.train: Rows | RowStream | None = None
-        self.eval: Rows | None = None
+        self.eval_sets: dict[str, Rows] = {}
+        """By name. That of a set which was given alone is empty."""
         self._reported: set[str] = set()
+
+    @property
+    def eval(self) -> Rows | None:
+        """The first evaluation set."""
+        return next(iter(self.eval_sets.values()), None)
 
     @property
     def fingerprint(self) -> str:
@@ -63,9 +70,9 @@ class Data:
         ends = [self._encoder.tokenizer.encode(end, add_special_tokens=False) for end in self._encoder.template().ends]
         return list(dict.fromkeys(ids[0] for ids in ends if len(ids) == 1))
 
-    def rows(self, dataset: Any) -> Rows:
-        """Prepare one more evaluation set."""
-        return self._stored([from_python(dataset, "eval_dataset")], "Evaluation")[0]
+    def prepare_eval_sets(self, dataset: Any) -> dict[str, Rows]:
+        """Prepare a data set that was passed in, or a dict of named ones, for evaluation."""
+        return {name: self._stored([source], "Evaluation")[0] for name, source in _named_sources(dataset).items()}
 
     def encode(self, dataset: Any) -> list[Row | None]:
         """Every row in its place, with None for one that training would drop. Of a split row, the first piece."""
@@ -88,7 +95,7 @@ class Data:
 
     @property
     def sets(self) -> list[Rows | RowStream]:
-        return [rows for rows in (self.train, self.eval) if rows is not None]
+        return [rows for rows in (self.train, *self.eval_sets.values()) if rows is not None]
 
     def _stored(
         self, sources: list[DataSource], purpose: str, held_out: float | None = None
@@ -157,7 +164,8 @@ def prepare(
         return [from_spec(spec, args.dataset_dir, streaming=streaming, evaluation=evaluation) for spec in specs]
 
     training = sources(train_dataset, "train_dataset", args.datasets, False)
-    evaluation = sources(eval_dataset, "eval_dataset", args.eval_datasets, True)
+    named = {} if eval_dataset is None else _named_sources(eval_dataset)
+    evaluation = list(named.values()) or sources(None, "", args.eval_datasets, True)
     if args.stage == "dpo":
         if data_collator is not None:
             raise UsageError("stage: dpo needs Horizon's own collator. Remove data_collator.")
@@ -168,20 +176,31 @@ def prepare(
         raise UsageError("eval_strategy is set, but there is no evaluation data. Set eval_split or eval_datasets.")
     configure(args, processor)
     data = Data(Encoder(args, processor, config, raw=data_collator is not None, custom_loss=custom_loss), data_collator)
+    held = None
     if training and (args.streaming or not training[0].sized):
         if args.max_steps <= 0:
             raise UsageError("A stream's length is unknown, so epochs cannot be counted. Set max_steps.")
         # As in transformers, a Python iterable keeps the order that its author gave it.
-        data.train, data.eval = data._streamed(training, held_out, shuffled=train_dataset is None or training[0].sized)
+        data.train, held = data._streamed(training, held_out, shuffled=train_dataset is None or training[0].sized)
     elif training:
-        data.train, data.eval = data._stored(training, "Training", held_out)
-    if evaluation:
-        data.eval = data._stored(evaluation, "Evaluation")[0]
+        data.train, held = data._stored(training, "Training", held_out)
+    if named:
+        data.eval_sets = data.prepare_eval_sets(eval_dataset)
+    elif evaluation or held is not None:
+        data.eval_sets = {"": held or data._stored(evaluation, "Evaluation")[0]}
     if data.train is not None:
         if data.train.counts[CHAT] and args.assistant_only_loss and args.stage != "dpo":
             logger.info("Only the assistant's tokens are trained on. Set assistant_only_loss: false to train on all.")
         _check_stopping(data.train, data._encoder)
     return data
+
+
+def _named_sources(eval_dataset: Any) -> dict[str, DataSource]:
+    if not isinstance(eval_dataset, Mapping):
+        return {"": from_python(eval_dataset, "eval_dataset")}
+    if not eval_dataset or not all(name and isinstance(name, str) for name in eval_dataset):
+        raise UsageError("A dict as eval_dataset needs a name for each data set, such as {'chat': rows}.")
+    return {name: from_python(rows, f"eval_dataset[{name!r}]") for name, rows in eval_dataset.items()}
 
 
 def _check_stopping(rows: Rows | RowStream, encoder: Encoder) -> None:

@@ -67,9 +67,26 @@ def save_or_rescue(setup: Setup, loaded: LoadedModel, state: TrainerState, folde
         ) from error
 
 
+def save_state(state: TrainerState, folder: Path) -> None:
+    own, path = _own_files(folder), folder / TRAINER_STATE
+    if path.exists() and TRAINER_STATE not in own:
+        raise ForeignFileError(path)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        list_files(folder, own | {TRAINER_STATE})
+        state.save_to_json(path)
+    except OSError as error:
+        raise HorizonError(f"could not write {path}: {error.strerror or error}") from error
+
+
+def _own_files(folder: Path) -> set[str]:
+    """`save_state` may have written the state where there is no model yet."""
+    return model_files(folder) | ({TRAINER_STATE} & (listed_files(folder) or set()))
+
+
 def _exports(setup: Setup, folder: Path, merge: bool) -> list[tuple[Path, set[str], bool]]:
     """Each folder that is written, in order, with the files that may be replaced there and whether it is merged."""
-    own, source = model_files(folder), setup.source
+    own, source = _own_files(folder), setup.source
     if source.folder is not None and source.folder.resolve() == folder.resolve():
         own |= source.file_names
     if merge and setup.blueprint.adapters:
