@@ -107,6 +107,13 @@ class ChatTemplate:
                     raise RowError(f"messages {indices[0] + 1} and {indices[-1] + 1} cannot be told apart. {_UNSURE}")
                 yield from ranges if all(chosen) else itertools.compress(ranges, chosen)
 
+    def last_reply(self, messages: list[Message], options: dict[str, Any], text: str, index: int) -> list[TextRange]:
+        """As `replies`, for the last assistant message. Generation tags decide, however many ranges they give it."""
+        ranges = list(self.replies(messages, options, text, index))
+        if not (ranges and self._has_generation_tags):
+            return ranges
+        return [span for span in self._render(messages, options, tagged=True)[1] if span[1] > ranges[0][0]]
+
     def _marker_offsets(self, marked: list[Message], options: dict[str, Any], text: str) -> dict[str, int]:
         """Where each marker lies in `text`. `3A` is the start of message 3, and `3Z` its end."""
         pieces = _MARKER.split(self._render(marked, options)[0])

@@ -103,7 +103,7 @@ class Encoder:
         """A digest of all that decides a row's tokens, besides the row itself."""
         settings = ("stage", "max_length", "assistant_only_loss", "completion_only_loss", "dataset_text_field")
         parts: list[Any] = [getattr(self.args, name) for name in settings]
-        parts += [self.args.long_rows, self.args.allow_dropped_content, self._custom_loss]
+        parts += [self.args.long_rows, self.args.last_reply_only, self.args.allow_dropped_content, self._custom_loss]
         if self.config is not None:
             parts.append(self.config.to_json_string())
         if self.tokenizer is not None:
@@ -281,9 +281,10 @@ class Encoder:
         rows = [Row(ids, np.where(np.arange(len(ids)) < start, IGNORED, ids)) for ids in all_ids[1:]]
         return rows, sum(tokens.unread for tokens in tokenised[1:])
 
-    def _render(self, chat: ParsedRow, template: ChatTemplate) -> str:
+    def _render(self, chat: ParsedRow, template: ChatTemplate, first: int = 0) -> str:
+        """The chat's text. A template that shows no calls is refused if there is one from message `first` on."""
         text = template.render(chat.messages, chat.options)
-        calls = any("tool_calls" in message for message in chat.messages)
+        calls = any("tool_calls" in message for message in chat.messages[first:])
         if calls and not template.shows_calls and not self.args.allow_dropped_content:
             raise RowError("the chat template leaves out tool calls. Choose one for tools with chat_template_path")
         return text
@@ -313,9 +314,14 @@ class Encoder:
         ranges: Iterable[TextRange]
         if parsed.messages:
             template = self.template("tools" in parsed.options)
-            text = self._render(parsed, template)
             first = 0 if from_start else parsed.prompt_length
-            ranges = template.replies(parsed.messages, parsed.options, text, first)
+            if self.args.last_reply_only:
+                first = max([first, *(i for i, each in enumerate(parsed.messages) if each["role"] == "assistant")])
+                text = self._render(parsed, template, first)
+                ranges = template.last_reply(parsed.messages, parsed.options, text, first)
+            else:
+                text = self._render(parsed, template)
+                ranges = template.replies(parsed.messages, parsed.options, text, first)
             if not self.args.assistant_only_loss:
                 ranges = [(0, len(text))] if from_start else [(a, len(text)) for a, _ in itertools.islice(ranges, 1)]
         else:

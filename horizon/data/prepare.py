@@ -150,6 +150,10 @@ def prepare(
             f"packing needs {cause}. Turn packing off, or {'remove yours' if data_collator else 'set it'}."
         )
 
+    if args.last_reply_only and (args.stage == "dpo" or not args.assistant_only_loss):
+        other = "stage: sft" if args.stage == "dpo" else "assistant_only_loss: true"
+        raise UsageError(f"last_reply_only needs {other}. Set that, or remove last_reply_only.")
+
     def sources(dataset: Any, label: str, specs: list[DatasetSpec], evaluation: bool) -> list[DataSource]:
         if dataset is not None:
             return [from_python(dataset, label)]
@@ -178,10 +182,19 @@ def prepare(
     if evaluation:
         data.eval = data._stored(evaluation, "Evaluation")[0]
     if data.train is not None:
-        if data.train.counts[CHAT] and args.assistant_only_loss and args.stage != "dpo":
-            logger.info("Only the assistant's tokens are trained on. Set assistant_only_loss: false to train on all.")
+        _explain_targets(data.train, args)
         _check_stopping(data.train, data._encoder)
     return data
+
+
+def _explain_targets(rows: Rows | RowStream, args: TrainingArguments) -> None:
+    if not rows.counts[CHAT]:
+        if args.last_reply_only:
+            logger.warning("last_reply_only has no effect, as no training row is read as a chat. Remove it.")
+    elif args.last_reply_only:
+        logger.info("Only the last reply of each chat is trained on.")
+    elif args.assistant_only_loss and args.stage != "dpo":
+        logger.info("Only the assistant's tokens are trained on. Set assistant_only_loss: false to train on all.")
 
 
 def _check_stopping(rows: Rows | RowStream, encoder: Encoder) -> None:
