@@ -200,7 +200,7 @@ class Encoder:
                 raise RowError("the text holds the model's image token, but the row has no image. Remove the token")
         limit = self.args.max_length or len(row)
         if image_end > limit:
-            return Encoded([], [], {IMAGE_CUT: 1})
+            return Encoded([], [], {IMAGE_CUT: 1, CUT_TOKENS: len(row) + unread})
         rows, counts = [row], {KEPT: 1}
         if len(row) > limit:
             if self.args.long_rows == "drop":
@@ -211,7 +211,7 @@ class Encoder:
                 rows = [long_rows.cut(row, limit)]
                 counts |= self._count_cut(parsed, len(row) + unread - limit)
         if not (rows := list(filter(self._check_and_cast, rows))):
-            return Encoded([], [], {NO_TARGET: 1})
+            return Encoded([], [], {NO_TARGET: 1, CUT_TOKENS: len(row) + unread if CUT in counts else 0})
         for piece in rows:
             piece.columns = dict(parsed.columns)
         counts[KEPT_TOKENS], counts[IMAGES] = sum(map(len, rows)), int(row.has_images)
@@ -244,7 +244,7 @@ class Encoder:
         if lost and self.args.long_rows == "drop":
             return Encoded([], [], {TOO_LONG: 1})
         if not all(map(self._check_and_cast, sides)):
-            return Encoded([], [], {NO_TARGET: 1})
+            return Encoded([], [], {NO_TARGET: 1, CUT_TOKENS: sum(map(len, whole)) + unread if lost else 0})
         content = digest(*map(self._digest_inputs, parsed_sides, sides))
         counts = {KEPT: 1, KEPT_TOKENS: sum(map(len, sides)), CHAT if parsed_sides[0].messages else TEXT: 1}
         if lost:

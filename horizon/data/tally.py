@@ -52,7 +52,7 @@ def summary(counts: Counter[str], args: TrainingArguments) -> str:
     limit = f" to max_length {args.max_length:,}" if counts[CUT] else ""
     split = f", {counts[SPLIT]:,} split into {counts[PIECES]:,} rows" if counts[SPLIT] else ""
     dropped = f"{sum(counts[reason] for reason in _DROPPED):,} dropped" + (f" ({reasons})" if reasons else "")
-    lost = f"; cutting loses {_cut_tokens(counts)}" if counts[CUT] else ""
+    lost = f"; cutting loses {_cut_tokens(counts)}" if counts[CUT_TOKENS] else ""
     return f"{counts[KEPT]:,} kept, {counts[CUT]:,} of them cut{limit}{split}, {dropped}{lost}"
 
 

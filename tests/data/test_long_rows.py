@@ -22,6 +22,17 @@ def test_truncation_says_how_many_tokens_it_loses(packing, caplog):
     assert lost == pytest.approx(total - 64, rel=0.01) and "(99%)" in warning and "long_rows: split" in warning
 
 
+@pytest.mark.parametrize(
+    ("stage", "replies"), [("sft", {"completion": "A"}), ("dpo", {"chosen": "A", "rejected": "B"})]
+)
+def test_a_row_that_is_cut_before_its_reply_counts_as_lost_whole(stage, replies, caplog):
+    caplog.set_level("INFO")
+    read([{"prompt": "Q"} | replies, {"prompt": "Q" * 93} | replies], stage=stage)
+    lost = f"loses about {96 * len(replies)} of {100 * len(replies)} tokens (96%)"
+    (warning,) = warnings(caplog)
+    assert lost in warning and f"1 dropped (1 with no token to train on); cutting {lost}" in caplog.text
+
+
 @pytest.mark.parametrize("streaming", [False, True])
 def test_split_text_trains_every_token_once(streaming, caplog):
     pieces = tokens(read([{"text": TEXT}], long_rows="split", streaming=streaming, max_steps=1).train)
