@@ -3,6 +3,7 @@
 import ast
 import itertools
 import json
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -31,7 +32,8 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 TRAIN_FLAGS = ("weight", "train", "training", "loss")
 """With 0 or false, these keep a reply out of the loss in OpenAI's, Axolotl's and ms-swift's data."""
 _FLAG_VALUES = dict.fromkeys(("1", "1.0", "true", "yes"), True) | dict.fromkeys(("0", "0.0", "false", "no"), False)
-_WRITTEN_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value)["']\s*:""", re.IGNORECASE)
+_WRITTEN_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*["']\w+["']\s*:""")
+_CONTENT_KEY = re.compile(r"""["'](content|value|tool_calls)["']\s*:""", re.IGNORECASE)
 _ROLE_KEY = re.compile(r"""["'](role|from)["']\s*:\s*["'](\w+)["']""", re.IGNORECASE)
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "function_call")},
@@ -113,7 +115,7 @@ def parse_row(record: Record, layout: RowSchema, text_field: str) -> ParsedRow:
     if record.from_arrow:
         row = _without_nulls(row)
     for name in ("prompt", "completion", "chosen", "rejected", "text"):
-        if name in row and _is_written_chat(value := row[name]):
+        if name in row and _is_written_chat(value := row[name], name):
             if record.from_csv and name != "text":
                 row[name] = _written_messages(value, name)
             else:
@@ -171,10 +173,18 @@ def _is_chat(row: dict[str, Any]) -> bool:
     return "system" in row or "tools" in row or isinstance(row["prompt"], list) or isinstance(row["completion"], list)
 
 
-def _is_written_chat(value: Any) -> bool:
-    if not isinstance(value, str) or not _WRITTEN_MESSAGES.match(value):
+def _is_written_chat(value: Any, name: str) -> bool:
+    """Whether a column holds messages as text. JSON that a prompt quotes, or that a reply is to write, is just text."""
+    if not isinstance(value, str) or not (start := _WRITTEN_MESSAGES.match(value)):
         return False
-    return any(role.lower() in _ROLES for _, role in _ROLE_KEY.findall(value))
+    closed = value.rstrip().endswith("]" if start[1] else "}")
+    # A list that is not closed was most likely cut off, as a spreadsheet cuts a long cell.
+    if not (_CONTENT_KEY.search(value) if closed else start[1]):
+        return False
+    roles = {_ROLES[role.lower()] for _, role in _ROLE_KEY.findall(value) if role.lower() in _ROLES}
+    if closed and name in ("completion", "chosen", "rejected"):
+        roles &= {"assistant", "function_call"}
+    return bool(roles)
 
 
 def _written_messages(text: str, name: str) -> list[Any]:
@@ -189,6 +199,11 @@ def _written_messages(text: str, name: str) -> list[Any]:
 def as_flag(value: Any) -> bool | None:
     """A yes or no in any usual spelling. None for any other value."""
     return _FLAG_VALUES.get(str(value).strip().lower())
+
+
+def is_missing(value: Any) -> bool:
+    """pandas writes NaN where a value is missing."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def is_trained(reply: Message) -> bool:
@@ -294,7 +309,9 @@ def _parse_message(given: Any, number: int, tags: dict[str, str]) -> Message:
             raise RowError(f"{name} has both function_call and tool_calls. Put all its calls in tool_calls")
         message["tool_calls"] = [message.pop("function_call")]
     for flag in TRAIN_FLAGS:
-        if flag in message and role == "assistant" and as_flag(message[flag]) is None:
+        if is_missing(message.get(flag)):
+            message.pop(flag, None)
+        elif role == "assistant" and as_flag(message[flag]) is None:
             raise RowError(
                 f"`{flag}` of {name} is {brief(message[flag])}, but a reply's {flag} is 0 or 1 (false or true). "
                 "Write one of those"

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from horizon.data.row import Finding, brief
-from horizon.data.shapes import COLUMNS, REASONING_KEYS, TRAIN_FLAGS, ParsedRow, as_flag, parts_of
+from horizon.data.shapes import COLUMNS, REASONING_KEYS, TRAIN_FLAGS, ParsedRow, as_flag, is_missing, parts_of
 
 _PROMPT_NAMES = frozenset(
     "prompt question instruction query input inputs problem context history messages conversations conversation".split()  # noqa: SIM905
@@ -26,6 +26,10 @@ _MEDIA = {
 _OTHER_MASKS = ("mask", "loss_mask", "step_loss_mask", "loss_scale", "loss_weight", "train_detail", "train_eot")
 """Other trainers' ways to train on part of a chat."""
 _MESSAGE_KEYS = ("content", "tool_calls", *REASONING_KEYS, *TRAIN_FLAGS)
+_TEXT_COLUMNS = tuple(name for name in COLUMNS if name not in ("labels", "input_ids"))
+"""What a column of a row in text may be a misspelling of. `label` is a class's name far more often."""
+_NO_MEDIA = ("false", "none", "null", "0")
+_NEGATIVE_REPLY = re.compile(r"\W*(false|no|negative)\W*", re.IGNORECASE)
 _LABEL_KEYS = ("role", "from", "type", "id", "name", "tool_call_id")
 """These say who speaks, or what a value is. They hold no content."""
 _PROSE = re.compile(r"\s*(\S+\s+){11}\S")
@@ -40,6 +44,8 @@ def unused_columns(parsed: ParsedRow, sides: list[ParsedRow]) -> Iterator[Findin
         yield from _other_stages(parsed, columns, source)
     for name in [name for name in _MEDIA if name in columns]:
         key, value = columns.pop(name)
+        if isinstance(value, str | int) and str(value).strip().lower() in _NO_MEDIA:
+            continue
         # A corpus of transcripts is whole without its recordings. A question about one is not.
         refuses = parsed.shape != "text" and (parsed.shape != "tokens" or "_" in name)
         problem = f"{_MEDIA[name]} not read, so the column `{key}` is left out"
@@ -50,20 +56,27 @@ def unused_columns(parsed: ParsedRow, sides: list[ParsedRow]) -> Iterator[Findin
     for name, value in (("system", parsed.system), ("prompt", parsed.pair.get("prompt"))):
         if isinstance(value, str) and value.strip():
             columns.setdefault(name, (name, value))
+    lacks_prompt = bool(parsed.pair) and not _has_prompt(parsed.pair, sides[0])
     for name, (key, value) in columns.items():
-        meant = _nearest(name, COLUMNS)
+        meant = _nearest(name, _TEXT_COLUMNS)
         texts = list(strings_in(value))
         named = name in _CONTENT_NAMES or meant is not None
         if not (named or _is_chat(value) or (isinstance(value, str) and _PROSE.match(value))):
             continue
         if _repeats(texts, sides) if texts else name not in ("image", "images"):
             continue
-        if parsed.pair and "prompt" not in parsed.pair and (name in _PROMPT_NAMES or meant == "prompt"):
+        if lacks_prompt and (name in _PROMPT_NAMES or meant == "prompt"):
             fix = f"Map it with `columns: {{prompt: {key}}}`"
             yield Finding(f"the pair has no prompt, and the column `{key}` is not used", brief(value), fix, True)
         else:
             fix = f"Rename it `{meant}`" if meant else "Add it to the text, map it with `columns`, or remove it"
             yield Finding(f"the column `{key}` is not used, as the row is read from {source}", brief(value), fix)
+
+
+def _has_prompt(pair: dict[str, Any], side: ParsedRow) -> bool:
+    """Two texts may start alike by chance, so only a message that both sides share stands for `prompt`."""
+    shared = side.messages[: side.prompt_length]
+    return _is_filled(pair.get("prompt")) or any(each["role"] == "user" and each["content"] for each in shared)
 
 
 def _other_stages(parsed: ParsedRow, columns: dict[str, tuple[Any, Any]], source: str) -> Iterator[Finding]:
@@ -75,6 +88,8 @@ def _other_stages(parsed: ParsedRow, columns: dict[str, tuple[Any, Any]], source
     for key, value in (columns[name] for name in ("label", "kto_tag") if name in columns):
         if parsed.shape in ("text", "tokens") or as_flag(value) is not False:
             continue
+        if key == "label" and _NEGATIVE_REPLY.fullmatch(_last_reply(parsed)):
+            continue  # The row teaches a model to classify, and the reply is its label.
         fix = "Keep only the rows labelled true, or make pairs for stage: dpo"
         if str(value).strip().lower() == "false":
             problem = f"these are KTO rows, and a reply whose `{key}` is false would be taught like any other"
@@ -83,11 +98,19 @@ def _other_stages(parsed: ParsedRow, columns: dict[str, tuple[Any, Any]], source
             yield Finding(f"if these are KTO rows, a reply whose `{key}` is 0 is taught all the same", "0", fix)
 
 
+def _last_reply(parsed: ParsedRow) -> str:
+    return " ".join(
+        strings_in(parsed.messages[-1]["content"] if parsed.messages else parsed.text[parsed.prompt_length :])
+    )
+
+
 def content_keys(message: Mapping[str, Any]) -> Iterator[tuple[str, str | None]]:
     """The message's keys that look like content and that only a template may read, each with its likely spelling."""
     for key, value in message.items():
         if key not in _MESSAGE_KEYS and key not in _LABEL_KEYS and _is_filled(value):
             meant = _nearest(key, _MESSAGE_KEYS)
+            if meant == "content" and message["content"]:
+                meant = None  # `context`, say, beside a text.
             named = key in _CONTENT_NAMES or key in _MEDIA or key in _OTHER_MASKS
             if meant or named or (isinstance(value, str) and _PROSE.match(value)):
                 yield key, meant
@@ -134,4 +157,4 @@ def _is_chat(value: Any) -> bool:
 def _is_filled(value: Any) -> bool:
     if isinstance(value, str):
         return value.strip() not in ("", "[]")
-    return bool(value) if isinstance(value, list | tuple | Mapping) else value is not None
+    return bool(value) if isinstance(value, list | tuple | Mapping) else not is_missing(value)

@@ -1,6 +1,7 @@
 """Whatever part of a row does not reach the model, or is not trained, is refused or warned of."""
 
 import functools
+import math
 import re
 
 import pytest
@@ -93,6 +94,7 @@ WARNED = {
     "a misspelt column": (None, talk() | {"sytem": "Be brief."}, "`sytem`.*Rename it `system`"),
     "prose": (None, talk() | {"background": "word " * 12}, "`background` is not used"),
     "two systems": (None, chat({"role": "system", "content": "A"}, *talk()["messages"], system="B"), "`system`"),
+    "context beside a reply": (None, reply(context="Page 3"), "`context` of a message is not read"),
     "a misspelt flag": (None, reply(wieght=0), "`wieght`.*Rename it `weight`"),
     "another mask": (None, reply(train_detail=[{"begin_offset": 0, "train": False}]), "`train_detail`"),
     "messages as text": (None, {"prompt": '[{"role": "user", "content": "Hi"}]', "completion": "A"}, "as text"),
@@ -129,6 +131,14 @@ CLEAN = {
     "the parts of a text": (None, {"text": "Q: Who? A: Ann", "question": "Who?", "answer": "Ann", "label": False}),
     "an input alone": (None, {"instruction": "", "input": "1+1", "output": "2"}),
     "tokenised text": (None, {"input_ids": [5, 6], "text": "Hi"}),
+    "a class": (None, {"text": "A good film.", "label": "positive"}),
+    "a reply that is its label": (None, {"instruction": "Is 2 > 3?", "output": "No.", "label": False}),
+    "a reply that names its class": (None, {"prompt": "Dull. Mood: ", "completion": "negative", "label": 0}),
+    "no media": (None, talk() | {"video": False, "videos": math.nan, "audio": "None"}),
+    "a missing weight": (None, reply(weight=math.nan)),
+    "a reply that writes a message": (None, {"prompt": "Ask.", "completion": '{"role": "user", "content": "Hi"}'}),
+    "a list of people": (None, {"prompt": '[{"role": "user", "name": "Ann"}]', "completion": "One."}),
+    "a quoted message": (None, {"prompt": '{"role": "user", "content": "Hi"} Is this valid?', "completion": "Yes."}),
     "a completion in JSON": (None, {"prompt": "Job?", "completion": '{"role": "nurse"}'}),
 }
 
@@ -163,6 +173,13 @@ def test_a_pair_whose_prompt_is_in_an_unused_column_is_refused(column, extra, ca
     spec = {"path": "a.jsonl", "columns": {"prompt": column}}
     prepare(arguments(stage="dpo", datasets=[spec]), tokenizer_of(None), None)
     assert not warnings(caplog)
+
+
+def test_a_pair_of_whole_conversations_has_its_prompt(caplog):
+    sides = {"chosen": talk()["messages"], "rejected": [user("Question 0?"), assistant("No.")]}
+    read(None, [sides | {"question": "As first written?"}], stage="dpo")
+    (warning,) = warnings(caplog)
+    assert "the column `question` is not used, as" in warning
 
 
 def test_both_sides_of_a_pair_are_checked(caplog):

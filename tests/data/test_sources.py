@@ -141,13 +141,16 @@ def test_llama_factorys_catalog():
         "chat": {"formatting": "sharegpt", "columns": {"messages": "chat"}, "tags": tags},
         "pairs": {"columns": {"prompt": "ask", "query": "", "response": "reply"}},
         "corpus": {"columns": {"prompt": "ask"}},
-        "ranked": {"ranking": True},
+        "ranked": {"ranking": True, "columns": {"prompt": "ask", "chosen": "reply", "rejected": "ask"}},
+        "voted": {"columns": {"kto_tag": "good"}},
     }
     Path("data/dataset_info.json").write_text(json.dumps({k: v | {"file_name": "a.jsonl"} for k, v in entries.items()}))
     assert tokens(read("chat")) == tokens(read("pairs")) == expected([talk()])
     assert tokens(read("corpus")) == expected([{"text": "Question 0?"}])
-    with pytest.raises(UsageError, match="'ranking' is not supported"):
-        read("ranked")
+    pair = {"prompt": "Question 0?", "chosen": "Answer 0.", "rejected": "Question 0?"}
+    assert read("ranked", stage="dpo").fingerprint == read(write_jsonl("b.jsonl", [pair]), stage="dpo").fingerprint
+    with pytest.raises(UsageError, match="'kto_tag' is not supported"):
+        read("voted")
 
 
 def test_a_hub_id_with_a_subset_and_a_split(monkeypatch):
