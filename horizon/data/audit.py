@@ -20,13 +20,14 @@ from typing import Any, NamedTuple
 from horizon.data.chat import REASONING_TAG, ChatTemplate, TextRange
 from horizon.data.row import Finding, RowError, brief
 from horizon.data.shapes import REASONING_KEYS, Message, ParsedRow, is_trained
-from horizon.data.unused import content_keys
+from horizon.data.unused import OTHER_MASKS, content_keys, unread_options
 
 _MARK, _DIGITS = "74195380", 8
 _MARKER = re.compile(rf"{_MARK}([0-9]{{{_DIGITS}}})")
 _MOST_FRAMES, _MOST_FRAME_CHARACTERS = 256, 1 << 16
 _TEXT, _REASONING, _CALL, _TOOLS = "text", "reasoning", "tool call", "tools"
 _OTHER_TEMPLATE = "Choose another template with chat_template_path"
+_MOVE_IT = "Move it into the content, or remove it"
 
 _Frame = tuple[list[int], list[str]]
 """The markers in a rendered chat, and the text before, between and after them."""
@@ -226,8 +227,10 @@ def audit(chat: ParsedRow, template: ChatTemplate, text: str, targets: Targets) 
         if not any(rendered[number] for number in numbers):
             refuses = index in wanted and meant in ("content", "tool_calls", *REASONING_KEYS)
             problem = f"the key `{key}` of a {'reply' if refuses else 'message'} is not read"
-            fix = f"Rename it `{meant}`" if meant else "Move it into the content, or remove it"
+            fix = "To keep a reply out of the loss, write `weight: 0`" if key in OTHER_MASKS else _MOVE_IT
+            fix = f"Rename it `{meant}`" if meant else fix
             yield Finding(problem, f"message {index + 1}, {brief(messages[index][key])}", fix, refuses)
+    yield from unread_options(chat.options, template.source)
     for token, index in marked.typed_tokens.items():
         problem = f"the text holds {token}, which becomes a real control token"
         yield Finding(problem, f"message {index + 1}" if index >= 0 else "the tools", "Remove it, unless that is meant")

@@ -249,7 +249,7 @@ class Encoder:
         counts = {KEPT: 1, KEPT_TOKENS: sum(map(len, sides)), CHAT if parsed_sides[0].messages else TEXT: 1}
         if lost:
             counts |= self._count_cut(pair, lost)
-        if "prompt" not in pair.pair and not parsed_sides[0].prompt_length:
+        if not parsed_sides[0].prompt_length:
             detail = brief(parsed_sides[0].text)
             pair.findings.append(Finding("chosen and rejected share no prompt", detail, "Add `prompt`"))
         chosen.rejected, chosen.columns = rejected, pair.columns

@@ -72,12 +72,32 @@ def _bad_json(path: Path, line: int, error: Exception, fix: str) -> UsageError:
     return UsageError(f"{path}, line {line}: this is not valid JSON ({cause}). {fix}")
 
 
+class _Decoder(json.JSONDecoder):
+    """Notices a key that is written twice, as when two messages run together. JSON keeps only its last value."""
+
+    def __init__(self) -> None:
+        super().__init__(object_pairs_hook=self._object)
+        self._findings: list[Finding] = []
+
+    def take_findings(self) -> tuple[Finding, ...]:
+        findings, self._findings = self._findings, []
+        return tuple(findings)
+
+    def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        values = dict(pairs)
+        if len(values) < len(pairs):
+            problem, fix = "a key is written twice, and only its last value is read", "Write each key once"
+            self._findings += [Finding(problem, f"{brief(k)}: {brief(v)}", fix) for k, v in pairs if v != values[k]]
+        return values
+
+
 def _read_json_lines(path: Path) -> NumberedRows:
+    decoder = _Decoder()
     for number, line in enumerate(_lines(path), 1):
         # Files joined with `cat` carry their byte-order marks along.
         if line := line.lstrip("\ufeff").strip():
             try:
-                yield _NumberedRow(number, json.loads(line))
+                yield _NumberedRow(number, decoder.decode(line), decoder.take_findings())
             except (ValueError, RecursionError) as error:
                 fix = "Write one whole object on each line, or name the file .json if it holds one array."
                 raise _bad_json(path, number, error, fix) from None
@@ -86,7 +106,7 @@ def _read_json_lines(path: Path) -> NumberedRows:
 def _read_json(path: Path) -> NumberedRows:
     """An array of objects, or objects one after another, which is what many tools write under this suffix."""
     text = "".join(_lines(path, limit=-1))
-    decode = json.JSONDecoder().raw_decode
+    decoder = _Decoder()
     line, counted = 1, 0
 
     def skip(position: int) -> int:
@@ -99,10 +119,10 @@ def _read_json(path: Path) -> NumberedRows:
         while not text.startswith("]", position) if in_array else position < len(text):
             line += text.count("\n", counted, position)
             counted = position
-            values, end = decode(text, position)
+            values, end = decoder.raw_decode(text, position)
             if end - position > MAX_ROW_CHARACTERS:
                 raise UsageError(f"{path}, line {line}: {_TOO_LONG}. Split it into shorter rows.")
-            yield _NumberedRow(line, values)
+            yield _NumberedRow(line, values, decoder.take_findings())
             position = skip(end)
             if in_array and not text.startswith("]", position):
                 if not text.startswith(",", position):
@@ -152,6 +172,13 @@ def _read_csv(path: Path) -> NumberedRows:
                     )
                 findings = _check_quotes(f"{path}, line {line}", row_lines, cells) if may_be_unquoted else ()
                 values = {name: cell for name, cell in zip(names, cells, strict=False) if name}
+                # Row numbers have no name either, as pandas writes them.
+                if unnamed := [
+                    cell for name, cell in zip(names, cells, strict=False) if not name and " " in cell.strip()
+                ]:
+                    findings += (
+                        Finding("a column with no name is not read", brief(unnamed[0]), "Name it in the header"),
+                    )
                 yield _NumberedRow(line, values, findings)
             line = skipped + reader.line_num + 1
     except csv.Error as error:

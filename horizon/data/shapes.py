@@ -42,6 +42,7 @@ _ROLES = {
     "human": "user",
 }
 _IMAGE_TAG = "<image>"
+_OTHER_PARTS = ("image", "image_url", "video", "audio", *REASONING_KEYS)
 _OTHER_ARGUMENTS = ("parameters", "params", "args", "input", "argument", "arguements")
 
 Message = dict[str, Any]
@@ -303,11 +304,10 @@ def _parse_message(given: Any, number: int, tags: dict[str, str]) -> Message:
     content = message.pop(content_key) if content_key else ""
     if role == "function_call":
         calls = _from_json(content, name)
-        role, content, message["tool_calls"] = "assistant", "", calls if isinstance(calls, list) else [calls]
+        role, content = "assistant", ""
+        _replace_calls(message, calls if isinstance(calls, list) else [calls], name)
     elif "function_call" in message:
-        if len(_as_list(message.get("tool_calls", []), f"tool_calls of {name}")) > 1:
-            raise RowError(f"{name} has both function_call and tool_calls. Put all its calls in tool_calls")
-        message["tool_calls"] = [message.pop("function_call")]
+        _replace_calls(message, [message.pop("function_call")], name)
     for flag in TRAIN_FLAGS:
         if is_missing(message.get(flag)):
             message.pop(flag, None)
@@ -330,6 +330,15 @@ def _parse_message(given: Any, number: int, tags: dict[str, str]) -> Message:
     return {"role": role, "content": content, **message}
 
 
+def _replace_calls(message: Message, calls: list[Any], name: str) -> None:
+    """Take the calls of the older form. Some servers write them in both forms, and then nothing is lost."""
+    listed = _as_list(message.get("tool_calls", []), f"tool_calls of {name}")
+    new, old = ([_parse_tool_call(call, name)["function"] for call in each] for each in (listed, calls))
+    if new and new != old:
+        raise RowError(f"{name} has both function_call and tool_calls. Put all its calls in tool_calls")
+    message["tool_calls"] = calls
+
+
 def _parse_tool_call(call: Any, name: str) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
@@ -350,6 +359,8 @@ def _parse_part(part: Any, name: str) -> dict[str, Any]:
         return {"type": "text", "text": part}
     kind = part.get("type") or next((key for key in ("text", "image", "image_url") if key in part), None)
     if kind in ("text", "input_text", "output_text"):
+        if other := next((key for key in _OTHER_PARTS if part.get(key) and part[key] != part.get("text")), None):
+            raise RowError(f"a text part of {name} also has `{other}`, which is not read. Move it out of that part")
         return {"type": "text", "text": as_text(part.get("text"), f"a text part of {name}")}
     if kind not in ("image", "image_url", "input_image"):
         raise RowError(f"{name} has a part of type {brief(kind)}. Keep only text and image parts")
@@ -358,10 +369,13 @@ def _parse_part(part: Any, name: str) -> dict[str, Any]:
 
 
 def _listed_images(row: dict[str, Any]) -> list[Any]:
-    images = row.get("images", row.get("image", []))
-    if isinstance(images, str) and images.strip()[:1] in ("", "["):
-        images = _as_list(images, "images")
-    return list(images) if isinstance(images, list | tuple) else [images]
+    """Those of `images`, or of `image` if that has none."""
+    for images in (row[name] for name in ("images", "image") if name in row):
+        if isinstance(images, str) and images.strip()[:1] in ("", "["):
+            images = _as_list(images, "images")
+        if listed := list(images) if isinstance(images, list | tuple) else [images]:
+            return listed
+    return []
 
 
 def _place_images(messages: list[Message], listed: list[Any]) -> list[Any]:

@@ -7,7 +7,16 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from horizon.data.row import Finding, brief
-from horizon.data.shapes import COLUMNS, REASONING_KEYS, TRAIN_FLAGS, ParsedRow, as_flag, is_missing, parts_of
+from horizon.data.shapes import (
+    COLUMNS,
+    LABEL_MASKS,
+    REASONING_KEYS,
+    TRAIN_FLAGS,
+    ParsedRow,
+    as_flag,
+    is_missing,
+    parts_of,
+)
 
 _PROMPT_NAMES = frozenset(
     "prompt question instruction query input inputs problem context history messages conversations conversation".split()  # noqa: SIM905
@@ -17,13 +26,22 @@ _CONTENT_NAMES = _PROMPT_NAMES | {
     *("system", "system_prompt", "system_message", "passage", "document", "documents", "choices", "options"),
     *("thought", "thoughts", "think", "rationale", "explanation", "analysis", "cot", "reasoning_details"),
     *("tools", "functions", "function_calls", "tool_calls", "tool_plan", "tool_responses", "images", "image"),
-    *REASONING_KEYS,
+    *("chosen", "rejected", *REASONING_KEYS),
 }
+_COMPOUND = re.compile(
+    r"(.*_)(prompt|question|instructions?|query|context|text|content|message|completion|output|answer|response|reply"
+    r"|solution|reasoning|thinking)|(reasoning|thinking|thought)_(trace|blocks|steps|process|chain)"
+)
+"""Names such as `user_query`. `prompt_id` and `answer_type` only describe content."""
+_MEDIA_PLACE = re.compile(r"(image|img|video|audio)_?(path|url|file)s?")
 _MEDIA = {
     **dict.fromkeys(("video", "videos", "pixel_values_videos"), "videos are"),
     **dict.fromkeys(("audio", "audios", "input_features"), "audio is"),
 }
-_OTHER_MASKS = ("mask", "loss_mask", "step_loss_mask", "loss_scale", "loss_weight", "train_detail", "train_eot")
+OTHER_MASKS = (
+    *("mask", "masked", "trainable", "loss_mask", "step_loss_mask", "loss_scale", "loss_weight"),
+    *("train_detail", "train_eot"),
+)
 """Other trainers' ways to train on part of a chat."""
 _MESSAGE_KEYS = ("content", "tool_calls", *REASONING_KEYS, *TRAIN_FLAGS)
 _TEXT_COLUMNS = tuple(name for name in COLUMNS if name not in ("labels", "input_ids"))
@@ -32,8 +50,9 @@ _NO_MEDIA = ("false", "none", "null", "0")
 _NEGATIVE_REPLY = re.compile(r"\W*(false|no|negative)\W*", re.IGNORECASE)
 _LABEL_KEYS = ("role", "from", "type", "id", "name", "tool_call_id")
 """These say who speaks, or what a value is. They hold no content."""
-_PROSE = re.compile(r"\s*(\S+\s+){11}\S")
-"""Twelve words. Names, sources and categories are shorter."""
+_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u4e00-\u9fff"
+_PROSE = re.compile(rf"(\S+\s+){{11}}\S|([^{_UNSPACED}]{{0,9}}[{_UNSPACED}]){{24}}")
+"""Twelve words, or about as many in a script without spaces. Names, sources and categories are shorter."""
 
 
 def unused_columns(parsed: ParsedRow, sides: list[ParsedRow]) -> Iterator[Finding]:
@@ -51,7 +70,9 @@ def unused_columns(parsed: ParsedRow, sides: list[ParsedRow]) -> Iterator[Findin
         problem = f"{_MEDIA[name]} not read, so the column `{key}` is left out"
         yield Finding(problem, brief(value), "Remove these rows", refuses)
     if parsed.tokens:
-        return  # Its other columns are most likely what it was tokenised from.
+        # Its other columns are most likely what it was tokenised from.
+        yield from _unread_masks(parsed.tokens, columns)
+        return
     # These two give way to a system message, and to whole conversations.
     for name, value in (("system", parsed.system), ("prompt", parsed.pair.get("prompt"))):
         if isinstance(value, str) and value.strip():
@@ -60,17 +81,37 @@ def unused_columns(parsed: ParsedRow, sides: list[ParsedRow]) -> Iterator[Findin
     for name, (key, value) in columns.items():
         meant = _nearest(name, _TEXT_COLUMNS)
         texts = list(strings_in(value))
-        named = name in _CONTENT_NAMES or meant is not None
-        if not (named or _is_chat(value) or (isinstance(value, str) and _PROSE.match(value))):
+        # With no prompt at all, a question under any name is more likely the prompt than not.
+        asks = lacks_prompt and (
+            name.rpartition("_")[2] in _PROMPT_NAMES or meant == "prompt" or any(text.endswith("?") for text in texts)
+        )
+        shown = parsed.shape != "text" and not parsed.images and _MEDIA_PLACE.fullmatch(name)
+        if not (asks or shown or meant or _is_chat(value) or _is_content(name, texts)):
             continue
         if _repeats(texts, sides) if texts else name not in ("image", "images"):
             continue
-        if lacks_prompt and (name in _PROMPT_NAMES or meant == "prompt"):
+        if asks:
             fix = f"Map it with `columns: {{prompt: {key}}}`"
             yield Finding(f"the pair has no prompt, and the column `{key}` is not used", brief(value), fix, True)
         else:
             fix = f"Rename it `{meant}`" if meant else "Add it to the text, map it with `columns`, or remove it"
             yield Finding(f"the column `{key}` is not used, as the row is read from {source}", brief(value), fix)
+
+
+def _is_content(name: str, texts: list[str]) -> bool:
+    if name in _CONTENT_NAMES or (_COMPOUND.fullmatch(name) and texts):
+        return True
+    return name not in ("meta", "metadata") and any(map(_PROSE.match, texts))
+
+
+def _unread_masks(tokens: dict[str, Any], columns: dict[str, tuple[Any, Any]]) -> Iterator[Finding]:
+    """The columns of a token row that seem to say what is trained, if none that is read does."""
+    known = ("labels", *LABEL_MASKS)
+    for name, (key, value) in columns.items() if tokens.keys().isdisjoint(known) else ():
+        meant = "completion_mask" if name in ("loss_mask", "label_mask") else _nearest(name, known)
+        if meant and isinstance(value, list):
+            problem = f"the column `{key}` is not used, as the row is read from `input_ids` and every token is trained"
+            yield Finding(problem, brief(value), f"Rename it `{meant}`")
 
 
 def _has_prompt(pair: dict[str, Any], side: ParsedRow) -> bool:
@@ -81,8 +122,8 @@ def _has_prompt(pair: dict[str, Any], side: ParsedRow) -> bool:
 
 def _other_stages(parsed: ParsedRow, columns: dict[str, tuple[Any, Any]], source: str) -> Iterator[Finding]:
     """Signs that the row is preference data. Takes the columns that it explains out of `columns`."""
-    chosen, rejected = columns.pop("chosen", None), columns.pop("rejected", None)
-    if chosen and rejected:
+    if "chosen" in columns and "rejected" in columns:
+        chosen, _ = columns.pop("chosen"), columns.pop("rejected")
         problem = f"the row is trained on {source}, and its `chosen` and `rejected` are not used"
         yield Finding(problem, brief(chosen[1]), "Set stage: dpo to train on the pair")
     for key, value in (columns[name] for name in ("label", "kto_tag") if name in columns):
@@ -91,11 +132,12 @@ def _other_stages(parsed: ParsedRow, columns: dict[str, tuple[Any, Any]], source
         if key == "label" and _NEGATIVE_REPLY.fullmatch(_last_reply(parsed)):
             continue  # The row teaches a model to classify, and the reply is its label.
         fix = "Keep only the rows labelled true, or make pairs for stage: dpo"
-        if str(value).strip().lower() == "false":
+        if key == "kto_tag" or str(value).strip().lower() == "false":
             problem = f"these are KTO rows, and a reply whose `{key}` is false would be taught like any other"
             yield Finding(problem, brief(value), fix, True)
-        elif parsed.shape == "prompt_completion" and str(value) == "0":
-            yield Finding(f"if these are KTO rows, a reply whose `{key}` is 0 is taught all the same", "0", fix)
+        elif parsed.shape == "prompt_completion":
+            problem = f"if these are KTO rows, a reply whose `{key}` is {value} is taught all the same"
+            yield Finding(problem, brief(value), fix)
 
 
 def _last_reply(parsed: ParsedRow) -> str:
@@ -109,11 +151,24 @@ def content_keys(message: Mapping[str, Any]) -> Iterator[tuple[str, str | None]]
     for key, value in message.items():
         if key not in _MESSAGE_KEYS and key not in _LABEL_KEYS and _is_filled(value):
             meant = _nearest(key, _MESSAGE_KEYS)
+            if _is_call(value) and message["role"] == "assistant" and "tool_calls" not in message:
+                meant = "tool_calls"
             if meant == "content" and message["content"]:
                 meant = None  # `context`, say, beside a text.
-            named = key in _CONTENT_NAMES or key in _MEDIA or key in _OTHER_MASKS
-            if meant or named or (isinstance(value, str) and _PROSE.match(value)):
+            named = key in _MEDIA or key in OTHER_MASKS or _MEDIA_PLACE.fullmatch(key)
+            # An object beside a message is most likely its metadata, such as a request's headers.
+            texts = [] if isinstance(value, Mapping) else list(strings_in(value))
+            if meant or named or _is_content(key, texts):
                 yield key, meant
+
+
+def unread_options(options: Mapping[str, Any], template_source: str) -> Iterator[Finding]:
+    """The content in `chat_template_kwargs` that the template never names. Tools are traced instead."""
+    for key, value in options.items():
+        texts = [] if key == "tools" or key in template_source else list(strings_in(value))
+        if texts and _is_content(key, texts):
+            problem = f"the chat template leaves out `{key}` of chat_template_kwargs"
+            yield Finding(problem, brief(value), "Add it to a message, or remove it")
 
 
 def strings_in(value: Any) -> Iterator[str]:
@@ -152,6 +207,12 @@ def _nearest(name: str, known: tuple[str, ...]) -> str | None:
 
 def _is_chat(value: Any) -> bool:
     return isinstance(value, list) and isinstance(value[0], Mapping) and ("role" in value[0] or "from" in value[0])
+
+
+def _is_call(value: Any) -> bool:
+    call = value[0] if isinstance(value, list) else value
+    call = call.get("function", call) if isinstance(call, Mapping) else None
+    return isinstance(call, Mapping) and "name" in call and any(key in call for key in ("arguments", "args", "input"))
 
 
 def _is_filled(value: Any) -> bool:

@@ -62,6 +62,8 @@ REFUSED = {
     "untrained reasoning": ("qwen3_5_nothink_training", THOUGHT, "keeps out of the loss the reasoning"),
     "tool_call": (None, reply(tool_call=[{"name": "f", "arguments": {"x": 1}}]), "`tool_call`.*Rename it `tool_calls`"),
     "a typo": (None, reply(reasoning_contnet="Think."), "`reasoning_contnet`.*Rename it `reasoning_content`"),
+    "another name for calls": (None, reply(tool_use=[{"name": "f", "input": {}}]), "`tool_use`.*it `tool_calls`"),
+    "kto as a number": (None, talk() | {"kto_tag": 0}, "KTO rows.*`kto_tag`"),
     "videos": (None, chat(user("<video>What?"), assistant("A dog."), videos=["clip.mp4"]), "videos are not read"),
     "audio": (None, talk() | {"audio": {"path": "a.wav"}}, "audio is not read"),
     "kto": (None, {"prompt": "2+2=", "completion": "5", "label": False}, "KTO rows.*`label`"),
@@ -93,6 +95,15 @@ WARNED = {
     "context": (None, {"instruction": "Who?", "context": "Ann came.", "output": "Ann"}, "`context` is not used"),
     "a misspelt column": (None, talk() | {"sytem": "Be brief."}, "`sytem`.*Rename it `system`"),
     "prose": (None, talk() | {"background": "word " * 12}, "`background` is not used"),
+    "prose in a list": (None, talk() | {"hits": [{"body": "word " * 12}]}, "`hits` is not used"),
+    "prose without spaces": (None, talk() | {"beijing": "这是很长的背景说明。" * 3}, "`beijing` is not used"),
+    "a compound name": (None, talk() | {"rejected_response": "No."}, "`rejected_response` is not used"),
+    "a compound key": (None, reply(reasoning_trace="Hm."), "`reasoning_trace` of a message is not read"),
+    "half a pair": (None, talk() | {"rejected": "No."}, "`rejected` is not used"),
+    "the path of an image": (None, talk() | {"image_path": "a.png"}, "`image_path` is not used"),
+    "documents": (None, talk() | {"chat_template_kwargs": {"documents": [{"text": "Ann."}]}}, "leaves out `documents`"),
+    "a mask of tokens": (None, {"input_ids": [5, 6, 7], "loss_mask": [0, 0, 1]}, "`loss_mask`.*`completion_mask`"),
+    "another switch": (None, reply(trainable=False), "`trainable`.*`weight: 0`"),
     "two systems": (None, chat({"role": "system", "content": "A"}, *talk()["messages"], system="B"), "`system`"),
     "context beside a reply": (None, reply(context="Page 3"), "`context` of a message is not read"),
     "a misspelt flag": (None, reply(wieght=0), "`wieght`.*Rename it `weight`"),
@@ -134,6 +145,8 @@ CLEAN = {
     "a class": (None, {"text": "A good film.", "label": "positive"}),
     "a reply that is its label": (None, {"instruction": "Is 2 > 3?", "output": "No.", "label": False}),
     "a reply that names its class": (None, {"prompt": "Dull. Mood: ", "completion": "negative", "label": 0}),
+    "names that describe content": (None, talk() | {"answer_type": "a number", "meta": {"note": "word " * 12}}),
+    "a call in both forms": (None, reply(tool_calls=[call("A")], function_call=call("A")["function"])),
     "no media": (None, talk() | {"video": False, "videos": math.nan, "audio": "None"}),
     "a missing weight": (None, reply(weight=math.nan)),
     "a reply that writes a message": (None, {"prompt": "Ask.", "completion": '{"role": "user", "content": "Hi"}'}),
@@ -164,8 +177,8 @@ def test_a_later_window_of_a_stream_is_checked_too(monkeypatch, caplog):
     assert "`tools` (2 rows, first at a.jsonl, line 3" in warning
 
 
-@pytest.mark.parametrize("column", ["question", "instruction"])
-@pytest.mark.parametrize("extra", [{}, {"system": "Be brief."}])
+@pytest.mark.parametrize("column", ["question", "instruction", "user_query", "frage"])
+@pytest.mark.parametrize("extra", [{}, {"system": "Be brief."}, {"prompt": ""}])
 def test_a_pair_whose_prompt_is_in_an_unused_column_is_refused(column, extra, caplog):
     row = {column: "Capital of Peru?"} | PAIR | extra
     with pytest.raises(UsageError, match=rf"no prompt.*`{column}`.*a.jsonl, line 1.*`columns: {{prompt: {column}}}`"):
@@ -215,6 +228,9 @@ def test_a_reply_is_switched_off_in_any_spelling(flag, caplog):
         (reply(train="maybe"), "`train` of message 2"),
         (reply(tool_calls=[{"name": "f", "parameters": {"x": 1}}]), "`parameters`.*Rename it `arguments`"),
         (reply(tool_calls=[call("A"), call("B")], function_call=call("A")), "both function_call and tool_calls"),
+        (reply(tool_calls=[call("B")], function_call=call("A")), "both function_call and tool_calls"),
+        (reply([{"text": "Look.", "image": "a.png"}]), "a text part of message 2 also has `image`"),
+        (talk() | {"images": [], "image": "a.png"}, "the row has an image"),
     ],
 )
 def test_a_value_that_would_be_misread_is_refused(row, cause):

@@ -2,6 +2,7 @@ import csv
 import gzip
 import json
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -76,7 +77,11 @@ def test_a_text_file_has_a_row_on_each_line():
         ("a.csv", b'text\na\n"b\nc\n', "a.csv, line 3: unexpected end of data"),
         ("a.csv", b"Report,\nprompt,completion\n", "a.csv, line 2: 2 values .* Start the file with its header"),
         ("a.csv", b"text,text\na,b\n", "two columns are named 'text'"),
-        ("a.csv", b"prompt,completion\n\"[{'role': 'user'} {}]\",b\n", "a.csv, line 2: prompt is the text"),
+        (
+            "a.csv",
+            b"prompt,completion\n\"[{'role': 'user', 'content': 'a'} {}]\",b\n",
+            "a.csv, line 2: prompt is the text",
+        ),
         ("a.tsv", b'prompt\tcompletion\nA\t"one\nB\ttwo\nC\tthree"\nD\tfour\n', "a.tsv, line 2: a quote opens"),
         ("a.parquet", b"plain", "a.parquet cannot be loaded"),
         ("a.xlsx", b"", "not a kind of file"),
@@ -259,6 +264,21 @@ def test_quote_marks_that_a_tsv_file_loses_are_reported(caplog):
     Path("a.tsv").write_text('prompt\tcompletion\nA\tB\nSay it: \t"Hello"\n')
     read("a.tsv")
     assert "read as CSV quoting, and removed (1 row, at a.tsv, line 3" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("a.jsonl", '{"text": "A"}\n{"text": "B", "text": "C"}\n{"text": "D"}', "written twice.*line 2: 'text': 'B'"),
+        ("a.json", '[{"text": "A"},\n{"text": "B", "text": "C"}]', "written twice.*line 2: 'text': 'B'"),
+        ("a.csv", ",prompt,,completion\n0,Q,,A\n1,Who?,Ann came.,Ann", "no name.*line 3: 'Ann came.'"),
+    ],
+)
+def test_a_value_that_reading_a_file_loses_is_reported(name, text, cause, caplog):
+    Path(name).write_text(text)
+    read(name)
+    (warning,) = warnings(caplog)
+    assert re.search(cause, warning) and "(1 row, " in warning
 
 
 def test_a_table_rewritten_with_its_old_time_is_read_again():
