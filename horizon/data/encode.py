@@ -98,6 +98,12 @@ class Encoder:
             self._templates[source] = ChatTemplate(source, self.tokenizer)
         return self._templates[source]
 
+    @property
+    def usual_template(self) -> ChatTemplate:
+        """The default one, unless the model has a template for tools alone."""
+        source = self._template_source
+        return self.template(tools=isinstance(source, dict) and "default" not in source)
+
     @functools.cached_property
     def identity(self) -> int:
         """A digest of all that decides a row's tokens, besides the row itself."""
@@ -252,6 +258,9 @@ class Encoder:
         if not parsed_sides[0].prompt_length:
             detail = brief(parsed_sides[0].text)
             pair.findings.append(Finding("chosen and rejected share no prompt", detail, "Add `prompt`"))
+        if np.array_equal(chosen.input_ids, rejected.input_ids):
+            problem = "chosen and rejected are the same tokens, so the pair teaches nothing"
+            pair.findings.append(Finding(problem, brief(pair.pair["chosen"]), "Check the row, or raise max_length"))
         chosen.rejected, chosen.columns = rejected, pair.columns
         pair.system = parsed_sides[0].system
         return Encoded([chosen], [content], counts, self._findings(pair, parsed_sides))

@@ -57,11 +57,14 @@ class Data:
 
     @property
     def stop_token_ids(self) -> list[int]:
-        """The tokens that end the assistant's turn, if the training rows hold chats."""
-        if self.train is None or not self.train.counts[CHAT]:
+        """The tokens that end the assistant's turn in chats, and the recipe's `eos_token` if texts end with it."""
+        if self.train is None:
             return []
-        ends = [self._encoder.tokenizer.encode(end, add_special_tokens=False) for end in self._encoder.template().ends]
-        return list(dict.fromkeys(ids[0] for ids in ends if len(ids) == 1))
+        ends = list(self._encoder.usual_template.ends) if self.train.counts[CHAT] else []
+        if self.train.counts[TEXT] and self._args.eos_token:
+            ends.append(self._args.eos_token)
+        encoded = [self._encoder.tokenizer.encode(end, add_special_tokens=False) for end in ends]
+        return list(dict.fromkeys(ids[0] for ids in encoded if len(ids) == 1))
 
     def rows(self, dataset: Any) -> Rows:
         """Prepare one more evaluation set."""
@@ -204,7 +207,7 @@ def _check_stopping(rows: Rows | RowStream, encoder: Encoder) -> None:
         logger.warning("The tokenizer has no EOS token, so the model does not learn to end a text. Set eos_token.")
     if not rows.counts[CHAT]:
         return
-    template = encoder.template()
+    template = encoder.usual_template
     if not template.ends_last_turn:
         logger.warning(
             "The chat template puts no token after the last reply, so the model does not learn to stop there. "

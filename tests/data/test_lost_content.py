@@ -195,6 +195,12 @@ def test_a_pair_of_whole_conversations_has_its_prompt(caplog):
     assert "the column `question` is not used, as" in warning
 
 
+@pytest.mark.parametrize(("rejected", "max_length"), [("Lima.", None), ("Lima!", 5)])
+def test_a_pair_with_equal_sides_is_warned_of(rejected, max_length, caplog):
+    read(None, [{"prompt": "Q", "chosen": "Lima.", "rejected": rejected}], stage="dpo", max_length=max_length)
+    assert "the pair teaches nothing (1 row, at a.jsonl, line 1" in caplog.text
+
+
 def test_both_sides_of_a_pair_are_checked(caplog):
     sides = {"chosen": talk()["messages"], "rejected": [user("Question 0?"), assistant("No.")]}
     read(None, [sides | {"prompt": "Question 0?", "messages": sides["chosen"]}], stage="dpo")

@@ -236,6 +236,19 @@ def test_settings_that_cannot_work_are_refused(settings, cause):
         prepare(arguments(**settings), tokenizer(), None, [talk(1), talk(2)])
 
 
+def test_the_token_that_a_recipe_ends_texts_with_is_a_stop_token():
+    tok, rows = tokenizer(), [{"text": "Hi"}]
+    assert not prepare(arguments(), tok, None, rows).stop_token_ids
+    assert prepare(arguments(eos_token="<|im_end|>"), tok, None, rows).stop_token_ids == tok.encode("<|im_end|>")
+
+
+def test_a_template_for_tools_alone_gives_the_stop_tokens():
+    tok = tokenizer()
+    tok.chat_template = {"tool_use": tok.chat_template}
+    rows = [talk() | {"tools": [{"type": "function", "function": {"name": "f"}}]}]
+    assert prepare(arguments(), tok, None, rows).stop_token_ids == tok.encode("<|im_end|>")
+
+
 def test_preview_marks_targets_and_obeys_no_escape(capsys):
     args = arguments()
     preview(args, TOK, prepare(args, TOK, None, [{"messages": [user("\x1b[2J[red]"), assistant("Yes.")]}]).train)
