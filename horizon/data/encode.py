@@ -98,12 +98,18 @@ class Encoder:
             self._templates[source] = ChatTemplate(source, self.tokenizer)
         return self._templates[source]
 
+    @property
+    def usual_template(self) -> ChatTemplate:
+        """The default one, unless the model has a template for tools alone."""
+        source = self._template_source
+        return self.template(tools=isinstance(source, dict) and "default" not in source)
+
     @functools.cached_property
     def identity(self) -> int:
         """A digest of all that decides a row's tokens, besides the row itself."""
         settings = ("stage", "max_length", "assistant_only_loss", "completion_only_loss", "dataset_text_field")
         parts: list[Any] = [getattr(self.args, name) for name in settings]
-        parts += [self.args.long_rows, self.args.allow_dropped_content, self._custom_loss]
+        parts += [self.args.long_rows, self.args.last_reply_only, self.args.allow_dropped_content, self._custom_loss]
         if self.config is not None:
             parts.append(self.config.to_json_string())
         if self.tokenizer is not None:
@@ -200,7 +206,7 @@ class Encoder:
                 raise RowError("the text holds the model's image token, but the row has no image. Remove the token")
         limit = self.args.max_length or len(row)
         if image_end > limit:
-            return Encoded([], [], {IMAGE_CUT: 1})
+            return Encoded([], [], {IMAGE_CUT: 1, CUT_TOKENS: len(row) + unread})
         rows, counts = [row], {KEPT: 1}
         if len(row) > limit:
             if self.args.long_rows == "drop":
@@ -211,7 +217,7 @@ class Encoder:
                 rows = [long_rows.cut(row, limit)]
                 counts |= self._count_cut(parsed, len(row) + unread - limit)
         if not (rows := list(filter(self._check_and_cast, rows))):
-            return Encoded([], [], {NO_TARGET: 1})
+            return Encoded([], [], {NO_TARGET: 1, CUT_TOKENS: len(row) + unread if CUT in counts else 0})
         for piece in rows:
             piece.columns = dict(parsed.columns)
         counts[KEPT_TOKENS], counts[IMAGES] = sum(map(len, rows)), int(row.has_images)
@@ -244,14 +250,17 @@ class Encoder:
         if lost and self.args.long_rows == "drop":
             return Encoded([], [], {TOO_LONG: 1})
         if not all(map(self._check_and_cast, sides)):
-            return Encoded([], [], {NO_TARGET: 1})
+            return Encoded([], [], {NO_TARGET: 1, CUT_TOKENS: sum(map(len, whole)) + unread if lost else 0})
         content = digest(*map(self._digest_inputs, parsed_sides, sides))
         counts = {KEPT: 1, KEPT_TOKENS: sum(map(len, sides)), CHAT if parsed_sides[0].messages else TEXT: 1}
         if lost:
             counts |= self._count_cut(pair, lost)
-        if "prompt" not in pair.pair and not parsed_sides[0].prompt_length:
+        if not parsed_sides[0].prompt_length:
             detail = brief(parsed_sides[0].text)
             pair.findings.append(Finding("chosen and rejected share no prompt", detail, "Add `prompt`"))
+        if np.array_equal(chosen.input_ids, rejected.input_ids):
+            problem = "chosen and rejected are the same tokens, so the pair teaches nothing"
+            pair.findings.append(Finding(problem, brief(pair.pair["chosen"]), "Check the row, or raise max_length"))
         chosen.rejected, chosen.columns = rejected, pair.columns
         pair.system = parsed_sides[0].system
         return Encoded([chosen], [content], counts, self._findings(pair, parsed_sides))
@@ -281,9 +290,10 @@ class Encoder:
         rows = [Row(ids, np.where(np.arange(len(ids)) < start, IGNORED, ids)) for ids in all_ids[1:]]
         return rows, sum(tokens.unread for tokens in tokenised[1:])
 
-    def _render(self, chat: ParsedRow, template: ChatTemplate) -> str:
+    def _render(self, chat: ParsedRow, template: ChatTemplate, first: int = 0) -> str:
+        """The chat's text. A template that shows no calls is refused if there is one from message `first` on."""
         text = template.render(chat.messages, chat.options)
-        calls = any("tool_calls" in message for message in chat.messages)
+        calls = any("tool_calls" in message for message in chat.messages[first:])
         if calls and not template.shows_calls and not self.args.allow_dropped_content:
             raise RowError("the chat template leaves out tool calls. Choose one for tools with chat_template_path")
         return text
@@ -313,9 +323,14 @@ class Encoder:
         ranges: Iterable[TextRange]
         if parsed.messages:
             template = self.template("tools" in parsed.options)
-            text = self._render(parsed, template)
             first = 0 if from_start else parsed.prompt_length
-            ranges = template.replies(parsed.messages, parsed.options, text, first)
+            if self.args.last_reply_only:
+                first = max([first, *(i for i, each in enumerate(parsed.messages) if each["role"] == "assistant")])
+                text = self._render(parsed, template, first)
+                ranges = template.last_reply(parsed.messages, parsed.options, text, first)
+            else:
+                text = self._render(parsed, template)
+                ranges = template.replies(parsed.messages, parsed.options, text, first)
             if not self.args.assistant_only_loss:
                 ranges = [(0, len(text))] if from_start else [(a, len(text)) for a, _ in itertools.islice(ranges, 1)]
         else:

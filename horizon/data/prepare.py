@@ -64,11 +64,14 @@ class Data:
 
     @property
     def stop_token_ids(self) -> list[int]:
-        """The tokens that end the assistant's turn, if the training rows hold chats."""
-        if self.train is None or not self.train.counts[CHAT]:
+        """The tokens that end the assistant's turn in chats, and the recipe's `eos_token` if texts end with it."""
+        if self.train is None:
             return []
-        ends = [self._encoder.tokenizer.encode(end, add_special_tokens=False) for end in self._encoder.template().ends]
-        return list(dict.fromkeys(ids[0] for ids in ends if len(ids) == 1))
+        ends = list(self._encoder.usual_template.ends) if self.train.counts[CHAT] else []
+        if self.train.counts[TEXT] and self._args.eos_token:
+            ends.append(self._args.eos_token)
+        encoded = [self._encoder.tokenizer.encode(end, add_special_tokens=False) for end in ends]
+        return list(dict.fromkeys(ids[0] for ids in encoded if len(ids) == 1))
 
     def prepare_eval_sets(self, dataset: Any) -> dict[str, Rows]:
         """Prepare a data set that was passed in, or a dict of named ones, for evaluation."""
@@ -157,6 +160,10 @@ def prepare(
             f"packing needs {cause}. Turn packing off, or {'remove yours' if data_collator else 'set it'}."
         )
 
+    if args.last_reply_only and (args.stage == "dpo" or not args.assistant_only_loss):
+        other = "stage: sft" if args.stage == "dpo" else "assistant_only_loss: true"
+        raise UsageError(f"last_reply_only needs {other}. Set that, or remove last_reply_only.")
+
     def sources(dataset: Any, label: str, specs: list[DatasetSpec], evaluation: bool) -> list[DataSource]:
         if dataset is not None:
             return [from_python(dataset, label)]
@@ -189,8 +196,7 @@ def prepare(
     elif evaluation or held is not None:
         data.eval_sets = {"": held or data._stored(evaluation, "Evaluation")[0]}
     if data.train is not None:
-        if data.train.counts[CHAT] and args.assistant_only_loss and args.stage != "dpo":
-            logger.info("Only the assistant's tokens are trained on. Set assistant_only_loss: false to train on all.")
+        _explain_targets(data.train, args)
         _check_stopping(data.train, data._encoder)
     return data
 
@@ -203,6 +209,16 @@ def _named_sources(eval_dataset: Any) -> dict[str, DataSource]:
     return {name: from_python(rows, f"eval_dataset[{name!r}]") for name, rows in eval_dataset.items()}
 
 
+def _explain_targets(rows: Rows | RowStream, args: TrainingArguments) -> None:
+    if not rows.counts[CHAT]:
+        if args.last_reply_only:
+            logger.warning("last_reply_only has no effect, as no training row is read as a chat. Remove it.")
+    elif args.last_reply_only:
+        logger.info("Only the last reply of each chat is trained on.")
+    elif args.assistant_only_loss and args.stage != "dpo":
+        logger.info("Only the assistant's tokens are trained on. Set assistant_only_loss: false to train on all.")
+
+
 def _check_stopping(rows: Rows | RowStream, encoder: Encoder) -> None:
     """Warn if the rows teach no token at which generation could stop."""
     tokenizer = encoder.tokenizer
@@ -210,7 +226,7 @@ def _check_stopping(rows: Rows | RowStream, encoder: Encoder) -> None:
         logger.warning("The tokenizer has no EOS token, so the model does not learn to end a text. Set eos_token.")
     if not rows.counts[CHAT]:
         return
-    template = encoder.template()
+    template = encoder.usual_template
     if not template.ends_last_turn:
         logger.warning(
             "The chat template puts no token after the last reply, so the model does not learn to stop there. "

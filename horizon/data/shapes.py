@@ -3,6 +3,7 @@
 import ast
 import itertools
 import json
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -31,7 +32,8 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 TRAIN_FLAGS = ("weight", "train", "training", "loss")
 """With 0 or false, these keep a reply out of the loss in OpenAI's, Axolotl's and ms-swift's data."""
 _FLAG_VALUES = dict.fromkeys(("1", "1.0", "true", "yes"), True) | dict.fromkeys(("0", "0.0", "false", "no"), False)
-_WRITTEN_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value)["']\s*:""", re.IGNORECASE)
+_WRITTEN_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*["']\w+["']\s*:""")
+_CONTENT_KEY = re.compile(r"""["'](content|value|tool_calls)["']\s*:""", re.IGNORECASE)
 _ROLE_KEY = re.compile(r"""["'](role|from)["']\s*:\s*["'](\w+)["']""", re.IGNORECASE)
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "function_call")},
@@ -40,6 +42,7 @@ _ROLES = {
     "human": "user",
 }
 _IMAGE_TAG = "<image>"
+_OTHER_PARTS = ("image", "image_url", "video", "audio", *REASONING_KEYS)
 _OTHER_ARGUMENTS = ("parameters", "params", "args", "input", "argument", "arguements")
 
 Message = dict[str, Any]
@@ -113,7 +116,7 @@ def parse_row(record: Record, layout: RowSchema, text_field: str) -> ParsedRow:
     if record.from_arrow:
         row = _without_nulls(row)
     for name in ("prompt", "completion", "chosen", "rejected", "text"):
-        if name in row and _is_written_chat(value := row[name]):
+        if name in row and _is_written_chat(value := row[name], name):
             if record.from_csv and name != "text":
                 row[name] = _written_messages(value, name)
             else:
@@ -171,10 +174,18 @@ def _is_chat(row: dict[str, Any]) -> bool:
     return "system" in row or "tools" in row or isinstance(row["prompt"], list) or isinstance(row["completion"], list)
 
 
-def _is_written_chat(value: Any) -> bool:
-    if not isinstance(value, str) or not _WRITTEN_MESSAGES.match(value):
+def _is_written_chat(value: Any, name: str) -> bool:
+    """Whether a column holds messages as text. JSON that a prompt quotes, or that a reply is to write, is just text."""
+    if not isinstance(value, str) or not (start := _WRITTEN_MESSAGES.match(value)):
         return False
-    return any(role.lower() in _ROLES for _, role in _ROLE_KEY.findall(value))
+    closed = value.rstrip().endswith("]" if start[1] else "}")
+    # A list that is not closed was most likely cut off, as a spreadsheet cuts a long cell.
+    if not (_CONTENT_KEY.search(value) if closed else start[1]):
+        return False
+    roles = {_ROLES[role.lower()] for _, role in _ROLE_KEY.findall(value) if role.lower() in _ROLES}
+    if closed and name in ("completion", "chosen", "rejected"):
+        roles &= {"assistant", "function_call"}
+    return bool(roles)
 
 
 def _written_messages(text: str, name: str) -> list[Any]:
@@ -189,6 +200,11 @@ def _written_messages(text: str, name: str) -> list[Any]:
 def as_flag(value: Any) -> bool | None:
     """A yes or no in any usual spelling. None for any other value."""
     return _FLAG_VALUES.get(str(value).strip().lower())
+
+
+def is_missing(value: Any) -> bool:
+    """pandas writes NaN where a value is missing."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def is_trained(reply: Message) -> bool:
@@ -288,13 +304,14 @@ def _parse_message(given: Any, number: int, tags: dict[str, str]) -> Message:
     content = message.pop(content_key) if content_key else ""
     if role == "function_call":
         calls = _from_json(content, name)
-        role, content, message["tool_calls"] = "assistant", "", calls if isinstance(calls, list) else [calls]
+        role, content = "assistant", ""
+        _replace_calls(message, calls if isinstance(calls, list) else [calls], name)
     elif "function_call" in message:
-        if len(_as_list(message.get("tool_calls", []), f"tool_calls of {name}")) > 1:
-            raise RowError(f"{name} has both function_call and tool_calls. Put all its calls in tool_calls")
-        message["tool_calls"] = [message.pop("function_call")]
+        _replace_calls(message, [message.pop("function_call")], name)
     for flag in TRAIN_FLAGS:
-        if flag in message and role == "assistant" and as_flag(message[flag]) is None:
+        if is_missing(message.get(flag)):
+            message.pop(flag, None)
+        elif role == "assistant" and as_flag(message[flag]) is None:
             raise RowError(
                 f"`{flag}` of {name} is {brief(message[flag])}, but a reply's {flag} is 0 or 1 (false or true). "
                 "Write one of those"
@@ -311,6 +328,15 @@ def _parse_message(given: Any, number: int, tags: dict[str, str]) -> Message:
     else:
         content = as_text(content, f"the content of {name}")
     return {"role": role, "content": content, **message}
+
+
+def _replace_calls(message: Message, calls: list[Any], name: str) -> None:
+    """Take the calls of the older form. Some servers write them in both forms, and then nothing is lost."""
+    listed = _as_list(message.get("tool_calls", []), f"tool_calls of {name}")
+    new, old = ([_parse_tool_call(call, name)["function"] for call in each] for each in (listed, calls))
+    if new and new != old:
+        raise RowError(f"{name} has both function_call and tool_calls. Put all its calls in tool_calls")
+    message["tool_calls"] = calls
 
 
 def _parse_tool_call(call: Any, name: str) -> dict[str, Any]:
@@ -333,6 +359,8 @@ def _parse_part(part: Any, name: str) -> dict[str, Any]:
         return {"type": "text", "text": part}
     kind = part.get("type") or next((key for key in ("text", "image", "image_url") if key in part), None)
     if kind in ("text", "input_text", "output_text"):
+        if other := next((key for key in _OTHER_PARTS if part.get(key) and part[key] != part.get("text")), None):
+            raise RowError(f"a text part of {name} also has `{other}`, which is not read. Move it out of that part")
         return {"type": "text", "text": as_text(part.get("text"), f"a text part of {name}")}
     if kind not in ("image", "image_url", "input_image"):
         raise RowError(f"{name} has a part of type {brief(kind)}. Keep only text and image parts")
@@ -341,10 +369,13 @@ def _parse_part(part: Any, name: str) -> dict[str, Any]:
 
 
 def _listed_images(row: dict[str, Any]) -> list[Any]:
-    images = row.get("images", row.get("image", []))
-    if isinstance(images, str) and images.strip()[:1] in ("", "["):
-        images = _as_list(images, "images")
-    return list(images) if isinstance(images, list | tuple) else [images]
+    """Those of `images`, or of `image` if that has none."""
+    for images in (row[name] for name in ("images", "image") if name in row):
+        if isinstance(images, str) and images.strip()[:1] in ("", "["):
+            images = _as_list(images, "images")
+        if listed := list(images) if isinstance(images, list | tuple) else [images]:
+            return listed
+    return []
 
 
 def _place_images(messages: list[Message], listed: list[Any]) -> list[Any]:

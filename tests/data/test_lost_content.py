@@ -1,6 +1,7 @@
 """Whatever part of a row does not reach the model, or is not trained, is refused or warned of."""
 
 import functools
+import math
 import re
 
 import pytest
@@ -61,6 +62,8 @@ REFUSED = {
     "untrained reasoning": ("qwen3_5_nothink_training", THOUGHT, "keeps out of the loss the reasoning"),
     "tool_call": (None, reply(tool_call=[{"name": "f", "arguments": {"x": 1}}]), "`tool_call`.*Rename it `tool_calls`"),
     "a typo": (None, reply(reasoning_contnet="Think."), "`reasoning_contnet`.*Rename it `reasoning_content`"),
+    "another name for calls": (None, reply(tool_use=[{"name": "f", "input": {}}]), "`tool_use`.*it `tool_calls`"),
+    "kto as a number": (None, talk() | {"kto_tag": 0}, "KTO rows.*`kto_tag`"),
     "videos": (None, chat(user("<video>What?"), assistant("A dog."), videos=["clip.mp4"]), "videos are not read"),
     "audio": (None, talk() | {"audio": {"path": "a.wav"}}, "audio is not read"),
     "kto": (None, {"prompt": "2+2=", "completion": "5", "label": False}, "KTO rows.*`label`"),
@@ -92,7 +95,17 @@ WARNED = {
     "context": (None, {"instruction": "Who?", "context": "Ann came.", "output": "Ann"}, "`context` is not used"),
     "a misspelt column": (None, talk() | {"sytem": "Be brief."}, "`sytem`.*Rename it `system`"),
     "prose": (None, talk() | {"background": "word " * 12}, "`background` is not used"),
+    "prose in a list": (None, talk() | {"hits": [{"body": "word " * 12}]}, "`hits` is not used"),
+    "prose without spaces": (None, talk() | {"beijing": "这是很长的背景说明。" * 3}, "`beijing` is not used"),
+    "a compound name": (None, talk() | {"rejected_response": "No."}, "`rejected_response` is not used"),
+    "a compound key": (None, reply(reasoning_trace="Hm."), "`reasoning_trace` of a message is not read"),
+    "half a pair": (None, talk() | {"rejected": "No."}, "`rejected` is not used"),
+    "the path of an image": (None, talk() | {"image_path": "a.png"}, "`image_path` is not used"),
+    "documents": (None, talk() | {"chat_template_kwargs": {"documents": [{"text": "Ann."}]}}, "leaves out `documents`"),
+    "a mask of tokens": (None, {"input_ids": [5, 6, 7], "loss_mask": [0, 0, 1]}, "`loss_mask`.*`completion_mask`"),
+    "another switch": (None, reply(trainable=False), "`trainable`.*`weight: 0`"),
     "two systems": (None, chat({"role": "system", "content": "A"}, *talk()["messages"], system="B"), "`system`"),
+    "context beside a reply": (None, reply(context="Page 3"), "`context` of a message is not read"),
     "a misspelt flag": (None, reply(wieght=0), "`wieght`.*Rename it `weight`"),
     "another mask": (None, reply(train_detail=[{"begin_offset": 0, "train": False}]), "`train_detail`"),
     "messages as text": (None, {"prompt": '[{"role": "user", "content": "Hi"}]', "completion": "A"}, "as text"),
@@ -129,6 +142,16 @@ CLEAN = {
     "the parts of a text": (None, {"text": "Q: Who? A: Ann", "question": "Who?", "answer": "Ann", "label": False}),
     "an input alone": (None, {"instruction": "", "input": "1+1", "output": "2"}),
     "tokenised text": (None, {"input_ids": [5, 6], "text": "Hi"}),
+    "a class": (None, {"text": "A good film.", "label": "positive"}),
+    "a reply that is its label": (None, {"instruction": "Is 2 > 3?", "output": "No.", "label": False}),
+    "a reply that names its class": (None, {"prompt": "Dull. Mood: ", "completion": "negative", "label": 0}),
+    "names that describe content": (None, talk() | {"answer_type": "a number", "meta": {"note": "word " * 12}}),
+    "a call in both forms": (None, reply(tool_calls=[call("A")], function_call=call("A")["function"])),
+    "no media": (None, talk() | {"video": False, "videos": math.nan, "audio": "None"}),
+    "a missing weight": (None, reply(weight=math.nan)),
+    "a reply that writes a message": (None, {"prompt": "Ask.", "completion": '{"role": "user", "content": "Hi"}'}),
+    "a list of people": (None, {"prompt": '[{"role": "user", "name": "Ann"}]', "completion": "One."}),
+    "a quoted message": (None, {"prompt": '{"role": "user", "content": "Hi"} Is this valid?', "completion": "Yes."}),
     "a completion in JSON": (None, {"prompt": "Job?", "completion": '{"role": "nurse"}'}),
 }
 
@@ -154,8 +177,8 @@ def test_a_later_window_of_a_stream_is_checked_too(monkeypatch, caplog):
     assert "`tools` (2 rows, first at a.jsonl, line 3" in warning
 
 
-@pytest.mark.parametrize("column", ["question", "instruction"])
-@pytest.mark.parametrize("extra", [{}, {"system": "Be brief."}])
+@pytest.mark.parametrize("column", ["question", "instruction", "user_query", "frage"])
+@pytest.mark.parametrize("extra", [{}, {"system": "Be brief."}, {"prompt": ""}])
 def test_a_pair_whose_prompt_is_in_an_unused_column_is_refused(column, extra, caplog):
     row = {column: "Capital of Peru?"} | PAIR | extra
     with pytest.raises(UsageError, match=rf"no prompt.*`{column}`.*a.jsonl, line 1.*`columns: {{prompt: {column}}}`"):
@@ -163,6 +186,19 @@ def test_a_pair_whose_prompt_is_in_an_unused_column_is_refused(column, extra, ca
     spec = {"path": "a.jsonl", "columns": {"prompt": column}}
     prepare(arguments(stage="dpo", datasets=[spec]), tokenizer_of(None), None)
     assert not warnings(caplog)
+
+
+def test_a_pair_of_whole_conversations_has_its_prompt(caplog):
+    sides = {"chosen": talk()["messages"], "rejected": [user("Question 0?"), assistant("No.")]}
+    read(None, [sides | {"question": "As first written?"}], stage="dpo")
+    (warning,) = warnings(caplog)
+    assert "the column `question` is not used, as" in warning
+
+
+@pytest.mark.parametrize(("rejected", "max_length"), [("Lima.", None), ("Lima!", 5)])
+def test_a_pair_with_equal_sides_is_warned_of(rejected, max_length, caplog):
+    read(None, [{"prompt": "Q", "chosen": "Lima.", "rejected": rejected}], stage="dpo", max_length=max_length)
+    assert "the pair teaches nothing (1 row, at a.jsonl, line 1" in caplog.text
 
 
 def test_both_sides_of_a_pair_are_checked(caplog):
@@ -198,6 +234,9 @@ def test_a_reply_is_switched_off_in_any_spelling(flag, caplog):
         (reply(train="maybe"), "`train` of message 2"),
         (reply(tool_calls=[{"name": "f", "parameters": {"x": 1}}]), "`parameters`.*Rename it `arguments`"),
         (reply(tool_calls=[call("A"), call("B")], function_call=call("A")), "both function_call and tool_calls"),
+        (reply(tool_calls=[call("B")], function_call=call("A")), "both function_call and tool_calls"),
+        (reply([{"text": "Look.", "image": "a.png"}]), "a text part of message 2 also has `image`"),
+        (talk() | {"images": [], "image": "a.png"}, "the row has an image"),
     ],
 )
 def test_a_value_that_would_be_misread_is_refused(row, cause):
