@@ -100,13 +100,19 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     cores: Annotated[int | None, typer.Option(min=1, help="The cores of another machine.")] = None,
     data: Annotated[bool, typer.Option("--data", help="Tokenise the data, and plan for its real lengths.")] = False,
+    gpu: Annotated[str | None, typer.Option(metavar="NAME", help="A card, such as rtx4090, a100 or h100.")] = None,
+    disk_size: Annotated[str | None, typer.Option(metavar="SIZE", help="Free at disk_path, such as 2TB.")] = None,
+    disk_speed: Annotated[str | None, typer.Option(metavar="RATE", help="That disk's speed, such as 3GB/s.")] = None,
 ) -> None:
     """Predict memory, disk and speed, without loading any weights."""
     args, _ = _load(recipe, overrides, needs=("model_name_or_path", "datasets") if data else ("model_name_or_path",))
     from horizon.plan.forecast import describe, forecast
+    from horizon.plan.machine import OtherMachine
     from horizon.verify.gate import may_run_flat
 
-    report = forecast(args, cores, may_run_flat if data else None)
+    report = forecast(
+        args, cores, may_run_flat if data else None, OtherMachine.from_options(gpu, disk_size, disk_speed)
+    )
     print(json.dumps(report, indent=2) if as_json else describe(report))
 
 

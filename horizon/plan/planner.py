@@ -16,7 +16,6 @@ from horizon.plan.memory import GradientPlace, MemoryModel, Plan, WaveShape
 from horizon.plan.storage import Storage
 from horizon.plan.timing import StepTime, TimeModel
 from horizon.plan.workload import Mix, Workload
-from horizon.store import Layout
 from horizon.store.machine import can_compile
 from horizon.stream.schedule import MAX_WAVE_BATCHES, Schedule, Wave, into_waves
 
@@ -49,22 +48,14 @@ class Estimate:
 class Planner:
     """Searches the plans for one model on one machine, by the models of their memory and their time."""
 
-    def __init__(
-        self,
-        blueprint: Blueprint,
-        hardware: Hardware,
-        *,
-        compiled: bool = True,
-        layout: Layout | None = None,
-        clips: bool | None = None,
-    ) -> None:
-        """`layout` and `clips` replace the recipe's, to find out what else would fit."""
+    def __init__(self, blueprint: Blueprint, hardware: Hardware, *, compiled: bool = True) -> None:
         self.blueprint, self.hardware, self.fused = blueprint, hardware, blueprint.fused and compiled
-        self.costs, self.layout = costs, layout = blueprint.costs, layout or blueprint.layout
-        self.clips = bool(blueprint.args.max_grad_norm) if clips is None else clips
+        self.costs, self.layout = costs, layout = blueprint.costs, blueprint.layout
+        self.clips = bool(blueprint.args.max_grad_norm)
         self.storage = Storage(layout, hardware, clips=self.clips)
         # Its kernel needs Triton. With several ranks, none has a whole gradient.
-        self._updates_ahead = hardware.on_gpu and can_compile() and not hardware.shares_store
+        has_triton = hardware.card is not None or can_compile()
+        self._updates_ahead = hardware.on_gpu and has_triton and not hardware.shares_store
         self._stash_on_disk = blueprint.args.offload.activations == "disk"
         activations = "host" if self._stash_on_disk else blueprint.args.offload.activations
         element_bytes, fused, fp8 = 2 if blueprint.bf16 else 4, self.fused, blueprint.args.fp8

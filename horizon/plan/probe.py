@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import torch
 
+from horizon.config import Offload
 from horizon.model.blueprint import Blueprint
 from horizon.optim import Hyperparameters, Optimizer
 from horizon.plan.hardware import Hardware, detect_hardware
@@ -28,9 +29,9 @@ _COPY_BYTES = 128 << 20
 """More than the GPU's cache holds."""
 
 
-def measure_hardware(blueprint: Blueprint) -> Hardware:
+def measure_hardware(blueprint: Blueprint, offload: Offload | None = None) -> Hardware:
     """A run that must repeat bit for bit, as every CPU run does, is planned without measurements."""
-    hardware = detect_hardware(blueprint.device, blueprint.args.offload)
+    hardware = detect_hardware(blueprint.device, offload or blueprint.args.offload)
     measured = hardware.on_gpu and not blueprint.args.full_determinism
     return with_measured_rates(hardware, blueprint.device) if measured else hardware
 
@@ -39,10 +40,11 @@ def with_measured_rates(hardware: Hardware, device: torch.device) -> Hardware:
     # A power of two within half of the host's budget, so that small changes in what is free keep the cache's key.
     affordable = 1 << max(hardware.host_bytes // (2 * _STORE_BYTES_PER_ELEMENT), 1 << 10).bit_length() - 1
     elements = min(_UPDATE_ELEMENTS_PER_CORE * min(hardware.cores, 32), affordable)
-    key = [platform.node(), torch.cuda.get_device_name(device), hardware.cores, elements, torch.__version__, _METHOD]
+    name = torch.cuda.get_device_name(device)
+    key = [platform.node(), name, hardware.cores, elements, torch.__version__, _METHOD]
     rates = remembered("rates", key, lambda: _measure(device, hardware.cores, elements), _MAX_AGE_SECONDS)
     torch.cuda.empty_cache()
-    return dataclasses.replace(hardware, **rates)
+    return dataclasses.replace(hardware, **rates, rates_of=name, measured=True)
 
 
 def _measure(device: torch.device, cores: int, elements: int) -> dict[str, float]:

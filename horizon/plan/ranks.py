@@ -79,6 +79,17 @@ def rank_hardware(hardware: Hardware, layout: Layout, topology: Topology) -> Har
     )
 
 
+def whole_hardware(hardware: Hardware, layout: Layout) -> Hardware:
+    """The machine that `rank_hardware` took one rank's share of."""
+    return dataclasses.replace(
+        hardware,
+        device_bytes=hardware.device_bytes and hardware.device_bytes + hardware.routes_device_bytes,
+        host_bytes=hardware.whole_host_bytes(hardware.host_bytes, layout.host_bytes),
+        routes_device_bytes=0,
+        routes_host_bytes=0,
+    )
+
+
 class RanksModel:
     """The step-time model for several ranks.
 

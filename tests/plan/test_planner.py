@@ -23,7 +23,7 @@ from tests.helpers import random_rows, relative_error, tiny_config, tiny_model
 
 
 def planner_of(config, gpu_gib, host_gib=2000, cores=16, **offload):
-    args = TrainingArguments(bf16=True, torch_compile=True, offload=offload)
+    args = TrainingArguments(bf16=True, torch_compile=True, per_device_train_batch_size=1, offload=offload)
     return Planner(Blueprint(config, args), Hardware(int(gpu_gib * GIB), int(host_gib * GIB), cores))
 
 
@@ -182,7 +182,7 @@ def test_a_refusal_speaks_of_the_whole_machine_and_its_budget_fits(tmp_path, cap
 
     refused = report(gib)
     assert f"and {gib} GiB is available" in refused["refusal"] and refused[f"{key}_budget_bytes"] == gib * GIB
-    enough_gib = float(re.search(rf"offload.{key}_memory of ([\d.]+) GiB or more", refused["refusal"])[1])
+    enough_gib = float(re.search(rf"offload.{key}_memory: ([\d.]+)GiB", refused["refusal"])[1])
     fitting = report(enough_gib)
     assert fitting["fits"] and 0.9 < fitting[f"{key}_bytes"] / GIB / enough_gib <= 1
 
@@ -230,7 +230,7 @@ def test_a_gradient_is_never_rounded_to_bf16_after_many_waves():
     planner = planner_of(model_config("qwen3-4b"), 8, host_gib=53.5)
     plan = choose_plan(planner, Workload(65536, 2048))
     assert not plan.hold_gradients and 1 < 65536 / plan.wave_tokens <= MOST_ROUNDED_WAVES
-    with pytest.raises(UsageError, match="fewer rows a step"):
+    with pytest.raises(UsageError, match="of host memory"):
         choose_plan(planner, Workload(16 * 65536, 2048))
 
 

@@ -4,7 +4,8 @@ import time
 import pytest
 import torch
 
-from horizon.plan import Hardware, probe
+from horizon.config import Offload
+from horizon.plan import Hardware, detect_hardware, probe
 from horizon.plan.hardware import GIB
 
 
@@ -41,3 +42,12 @@ def test_a_small_budget_still_gives_rates(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     hardware = probe.with_measured_rates(Hardware(GIB, GIB // 8, 2), torch.device("cuda", 0))
     assert hardware.updates_per_second > 0 and hardware.flops != Hardware.flops
+
+
+def test_a_real_gpu_is_named_only_once_it_is_measured(measured, monkeypatch):
+    for name, value in {"memory_reserved": GIB, "memory_allocated": 0, "get_device_capability": (7, 5)}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda device, value=value: value)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (int(13.5 * GIB), 16 * GIB))
+    found = detect_hardware(torch.device("cuda"), Offload(gpu_memory="20GiB"))
+    assert (found.device_bytes, found.on_gpu, found.has_bf16, found.rates_of) == (13 * GIB, True, False, "H100 80GB")
+    assert probe.with_measured_rates(found, torch.device("cuda")).rates_of == "a card"
