@@ -149,6 +149,9 @@ class OutputDir:
             )
         self._overwritten = list(checkpoints.values())
 
+    def holds_earlier_run(self) -> bool:
+        return bool(self._checkpoints()) or holds_model(self.path)
+
     def discard_overwritten(self) -> None:
         """Delete the earlier run's checkpoints, which a resume would otherwise take for this run's.
 

@@ -6,8 +6,12 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.representer import SafeRepresenter
 
+from horizon.config.arguments import TrainingArguments
+from horizon.config.foreign import LORA_KEYS
 from horizon.config.recipe import Recipe
 from horizon.config.schema import as_bool
+
+_PREFERENCE_KEYS = ("beta", "loss_type", "label_smoothing", "disable_dropout")
 
 
 class _Representer(SafeRepresenter):
@@ -42,6 +46,32 @@ def recipe_text(recipe: Recipe) -> str:
     settings |= recipe.command.model_dump(exclude_defaults=True)
     if recipe.chat_template:
         settings["chat_template"] = recipe.chat_template
+    return yaml_text(settings)
+
+
+def resolved_settings(args: TrainingArguments) -> dict[str, Any]:
+    """Every key that applies, defaults included, so that it means the same to a release with other defaults."""
+    fields = TrainingArguments.model_fields
+    values = args.model_dump(include=set(fields), warnings=False)
+    for key in ("datasets", "eval_datasets"):
+        values[key] = [spec.model_dump(exclude_defaults=True) for spec in getattr(args, key)]
+    values["offload"] = {key: _with_unit(key, value) for key, value in args.offload if value is not None}
+    idle = set() if args.stage == "dpo" else set(_PREFERENCE_KEYS)
+    if not args.use_peft:
+        idle.update(LORA_KEYS)
+    elif args.adapter_name_or_path:  # The adapter's own config gives the unset ones.
+        idle.update(set(LORA_KEYS) - args.model_fields_set)
+    # A blank is left out, unless it turns a default off.
+    blank = {key for key, value in values.items() if value in ([], {}) or value is fields[key].default is None}
+    idle = {key for key in idle if values[key] == fields[key].default}
+    return {key: value for key, value in values.items() if key not in idle | blank}
+
+
+def _with_unit(key: str, value: Any) -> Any:
+    return f"{value >> 30}GiB" if key.endswith("_memory") and not value % 2**30 else value
+
+
+def yaml_text(settings: dict[str, Any]) -> str:
     yaml = YAML(typ="safe", pure=True)
     yaml.Representer, yaml.default_flow_style, yaml.width = _Representer, False, 2**30
     yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]

@@ -13,10 +13,13 @@ from horizon.store.machine import usable_cores
 logger = logging.getLogger(__name__)
 
 
+def precision(blueprint: Blueprint) -> str:
+    return "bf16 with fp8 matmuls" if blueprint.args.fp8 else "bf16" if blueprint.bf16 else "fp32"
+
+
 def log_start_line(blueprint: Blueprint, *, compiled: bool, flat: bool) -> None:
     device, model = blueprint.device, blueprint.skeleton
     where = f"the {torch.cuda.get_device_name(device)} ({device})" if blueprint.on_gpu else "the CPU"
-    precision = "bf16 with fp8 matmuls" if blueprint.args.fp8 else "bf16" if blueprint.bf16 else "fp32"
     attention = model.config.get_text_config()._attn_implementation.removeprefix("horizon_")
     if flat and has_flat_kernel(model, device):
         attention = "variable-length flash"
@@ -24,7 +27,7 @@ def log_start_line(blueprint: Blueprint, *, compiled: bool, flat: bool) -> None:
         "Computing on %s in %s, with %s kernels and %s attention. Host cores: %d. "
         "Horizon %s, torch %s, transformers %s.",
         where,
-        precision,
+        precision(blueprint),
         "compiled" if compiled else "uncompiled",
         attention,
         usable_cores(),
