@@ -145,15 +145,13 @@ def verify(recipe: Recipe, overrides: Overrides = None) -> None:
 
 @app.command()
 def report(
-    output_dir: Annotated[Path, typer.Argument(metavar="OUTPUT_DIR", help="A run's folder.")],
-    output: Annotated[Path | None, typer.Option(help="The file to write, in place of OUTPUT_DIR/report.html.")] = None,
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN [RUN ...]", help="Each run's output_dir.")],
+    output: Annotated[Path | None, typer.Option(help="The file to write, in place of one in the first RUN.")] = None,
 ) -> None:
-    """Write one self-contained HTML page of a run's loss, speed and memory."""
+    """Write one self-contained HTML page of a run's loss, speed, memory and recipe, or compare several runs."""
     from horizon.report import write_report
 
-    path = output or output_dir / "report.html"
-    write_report(output_dir, path)
-    print(printable(f"Wrote {path}"))
+    print(printable(f"Wrote {write_report(runs, output)}"))
 
 
 def _check_order(recipe: Path) -> None:

@@ -1,4 +1,4 @@
-"""One self-contained HTML page about a run. Nothing here imports torch."""
+"""One self-contained HTML page about a run, or several. Nothing here imports torch."""
 
 from horizon.report.page import write_report
 

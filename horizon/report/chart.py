@@ -25,6 +25,8 @@ class Line:
     steps: np.ndarray
     values: np.ndarray
     dashed: bool = False
+    colour: int | None = None
+    """Unset, its place among the chart's lines."""
 
 
 def text(value: object) -> str:
@@ -48,6 +50,7 @@ def chart(title: str, lines: Sequence[Line], *, from_zero: bool = False, stacked
     values = np.append(tops, 0) if stacked else np.concatenate([line.values for line in lines])
     y = _value_axis(values[~np.isnan(values)], from_zero=from_zero or stacked)
     marks = _grid(x, y)
+    colours = [index if line.colour is None else line.colour for index, line in enumerate(lines)]
     for index, (line, (at, mean, low, high)) in enumerate(zip(lines, columns, strict=True)):
         if stacked:
             # A lone point has no width, so it becomes a bar.
@@ -59,12 +62,12 @@ def chart(title: str, lines: Sequence[Line], *, from_zero: bool = False, stacked
         else:
             known = ~np.isnan(mean)
             shapes = _curve(x(at[known]), y(mean[known]), y(low[known]), y(high[known]), line.dashed)
-        marks.append(f'<g class="c{index}">{"".join(shapes)}</g>')
+        marks.append(f'<g class="c{colours[index]}">{"".join(shapes)}</g>')
     gaps = np.unique(np.concatenate([line.steps[np.isnan(line.values)] for line in lines]))
     marks += [f'<path class="gap" d="M{at:.0f} {_BOTTOM}v-9"/>' for at in np.unique(x(gaps).round())]
     legend = [
-        f'<li><i class="c{index}"></i>{text(line.label)} <b>{number(line.values[-1])}</b></li>'
-        for index, line in enumerate(lines)
+        f'<li><i class="c{colour}"></i>{text(line.label)} <b>{number(line.values[-1])}</b></li>'
+        for colour, line in zip(colours, lines, strict=True)
     ]
     if len(gaps):
         legend.append(f'<li><i class="gap"></i><b>{len(gaps):,}</b> not finite, first at step {gaps[0]:,.0f}</li>')

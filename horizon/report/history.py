@@ -21,6 +21,10 @@ _LARGEST = 1e100
 """A value beyond this counts as infinite, so that no sum or range of values can overflow."""
 
 
+class NoHistoryError(UsageError):
+    """The folder has no log at all, as opposed to one that cannot be read."""
+
+
 @dataclass
 class History:
     """The content of one trainer_state.json."""
@@ -62,7 +66,7 @@ def find_history(folder: Path) -> History:
         found = root or newest
     if found is None:
         cause = failures[0] if failures else f"{folder} has no {_STATE_FILE}, at its root or in a checkpoint"
-        raise UsageError(f"{cause}. Give the output_dir of a run that has saved.")
+        raise (UsageError if failures else NoHistoryError)(f"{cause}. Give the output_dir of a run that has saved.")
     for failure in failures:
         logger.warning("%s, so it is passed over.", failure)
     return found

@@ -1,24 +1,22 @@
-"""Which charts a run gets, and the page around them."""
+"""The page around the charts and tables of one run, or of several."""
 
-import functools
-import os
-from collections.abc import Iterator
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-
 from horizon.errors import UsageError
-from horizon.report.chart import Line, chart, number, text
-from horizon.report.history import find_history
+from horizon.report import figures, tables
+from horizon.report.chart import text
+from horizon.report.run import ReportedRun, read_runs
 
-Series = dict[str, np.ndarray]
-
-_MAX_OTHER_CHARTS = 24
-_NOT_CHARTED = frozenset(
-    """step epoch num_input_tokens_seen skipped_steps step_seconds runtime total_flos train_loss train_runtime
-    loss grad_norm tokens_per_second learning_rate""".split()  # noqa: SIM905
+_TITLE_END = ": Horizon run</title>"
+_STYLED_COLOURS = 5
+_HUE_STEP_DEGREES = 137.5
+"""The golden angle, which keeps any number of hues apart."""
+_HOW_TO_READ = (
+    "Each chart is by step, and its legend gives the last value. Where points are dense, "
+    "the line is their mean and the band their range."
 )
-"""Counters, totals, and what has a chart of its own."""
 _STYLE = """
 :root { color-scheme: light dark; --page: #f5f6f8; --card: #fff; --ink: #1c2330; --faint: #5f6878; --rule: #e2e5ea }
 @media (prefers-color-scheme: dark) {
@@ -37,84 +35,56 @@ svg { overflow: visible } text { fill: var(--faint); font-size: 11px } .rule { s
 polyline { fill: none; stroke: currentColor; stroke-width: 1.6; stroke-linejoin: round }
 .dashed { stroke-dasharray: 6 4 } circle, polygon { fill: currentColor } .range { opacity: .22 } .area { opacity: .85 }
 .c0 { color: #2f7ed8 } .c1 { color: #e08a00 } .c2 { color: #12a17b } .c3 { color: #b565c9 } .c4 { color: #7d8796 }
+section { margin: 16px 0; padding: 16px; background: var(--card); border: 1px solid var(--rule); border-radius: 8px;
+  overflow-x: auto }
+table { width: 100%; border-collapse: collapse } summary { cursor: pointer; font-size: 15px; font-weight: bold }
+th, td { padding: 4px 24px 4px 0; border-top: 1px solid var(--rule); text-align: left; vertical-align: top }
+th { white-space: nowrap } thead th { border: 0 } td { width: 1200px }
+tbody th { min-width: 15em; color: var(--faint); font-weight: normal }
+td div { min-width: 7em; max-height: 9em; overflow-y: auto; white-space: pre-wrap } details table { margin-top: 8px }
 .gap { color: #e0342f; stroke: currentColor; stroke-width: 2 }
 """
 
 
-def write_report(folder: Path, path: Path) -> None:
-    history = find_history(folder)
-    series, name = history.series(), text(Path(os.path.abspath(folder)).name)  # noqa: PTH100 (a link keeps its name)
-    facts = "".join(f"<div><dt>{label}</dt><dd>{value}</dd></div>" for label, value in _summary(history.state, series))
-    note = (
-        "Each chart is by step, and its legend gives the last value. Where points are dense, "
-        "the line is their mean and the band their range."
-        if "loss" in series
-        else "The run has logged no training step. Lower logging_steps to see them."
-    )
+def write_report(folders: Path | Sequence[Path], path: Path | None = None) -> Path:
+    """Without a `path`, the page goes into the first run's folder, where it replaces only an earlier page."""
+    runs = read_runs([folders] if isinstance(folders, Path) else folders)
+    if path is None:
+        path = runs[0].folder / ("report.html" if len(runs) == 1 else "comparison.html")
+        with suppress(OSError):  # There is no such file, or writing it will fail too.
+            if _TITLE_END.encode() not in path.read_bytes():
+                raise UsageError(f"Horizon did not write {path}. Move it, or name another file with --output.")
+    hues = {index: index * _HUE_STEP_DEGREES % 360 for index in range(_STYLED_COLOURS, len(runs))}
+    colours = "".join(f".c{index} {{ color: hsl({hue} 60% 48%) }}" for index, hue in hues.items())
     page = f"""<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>{name}: Horizon run</title><style>{_STYLE}</style></head>
-<body><h1>{name}</h1><p>From {text(history.path.relative_to(folder))}. {note}</p>
-<dl>{facts}</dl>
-<main>{"".join(_charts(series))}</main></body></html>
+<title>{text(", ".join(run.name for run in runs))}{_TITLE_END}<style>{_STYLE}{colours}</style></head>
+<body>{_one_run(runs[0]) if len(runs) == 1 else _several_runs(runs)}</body></html>
 """
     try:
         path.write_text(page, encoding="utf-8")
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}. Name another file with --output.") from None
+    return path
 
 
-def _summary(state: dict[str, object], series: Series) -> Iterator[tuple[str, str]]:
-    if type(done := state.get("global_step")) is type(planned := state.get("max_steps")) is int:
-        yield "Steps", f"{done:,} of {planned:,}"
-    for label, name, summary, unit in (
-        ("Last loss", "loss", lambda values: values[-1], 1),
-        ("Lowest evaluation loss", "eval_loss", np.min, 1),
-        ("Median tokens/s", "tokens_per_second", np.median, 1),
-        ("Tokens", "num_input_tokens_seen", np.max, 1),
-        ("Most host GiB", "host_bytes", np.max, 2**30),
-        ("Most GPU GiB", "gpu_bytes", np.max, 2**30),
-        ("Skipped steps", "skipped_steps", np.sum, 1),
-    ):
-        values = series[name][1] if name in series else np.zeros(0)
-        values = values if name == "loss" else values[~np.isnan(values)]
-        if len(values) and (unit == 1 or values.any()):
-            yield label, number(summary(values) / unit)
+def _one_run(run: ReportedRun) -> str:
+    if run.history is None:
+        note = "The run has saved no log yet. It does so with each checkpoint, and with the final model."
+    else:
+        advice = "The run has logged no training step. Lower logging_steps to see them."
+        note = f"From {text(run.history.path.relative_to(run.folder))}. "
+        note += _HOW_TO_READ if "loss" in run.series else advice
+    facts = "".join(f"<div><dt>{label}</dt><dd>{value}</dd></div>" for label, value in figures.summary(run))
+    return f"""<h1>{text(run.name)}</h1><p>{note}</p>
+<dl>{facts}</dl>
+<main>{"".join(figures.charts(run))}</main>
+{tables.recorded(run)}{tables.resumptions([run])}"""
 
 
-def _charts(series: Series) -> Iterator[str]:
-    def lines(labels: dict[str, str], unit: int = 1) -> list[Line]:
-        return [
-            Line(label, series[name][0], series[name][1] / unit, dashed=label == "planned")
-            for name, label in labels.items()
-            if name in series
-        ]
-
-    def metric(name: str) -> list[Line]:
-        return lines({name: "training", f"eval_{name}": "evaluation"})
-
-    yield chart("Loss", metric("loss"))
-    yield chart("Gradient norm", lines({"grad_norm": "before clipping"}))
-    yield chart("Tokens per second", lines({"tokens_per_second": "training"}), from_zero=True)
-    waits = {name: f"{name.removesuffix('_wait_seconds')} wait" for name in series if name.endswith("_wait_seconds")}
-    yield chart("Seconds in a step", _on_same_steps(lines({"compute_seconds": "compute", **waits})[:5]), stacked=True)
-    for kind, title in (("host", "Host memory, GiB"), ("gpu", "GPU memory, GiB")):
-        found = lines({f"{kind}_bytes": "used", f"planned_{kind}_bytes": "planned"}, 2**30)
-        if any(line.values.any() for line in found):
-            yield chart(title, found, from_zero=True)
-    yield chart("Learning rate", lines({"learning_rate": "training"}), from_zero=True)
-    names = dict.fromkeys(name.removeprefix("eval_") for name in series if not name.endswith(("_seconds", "_bytes")))
-    others = [name for name in names if name not in _NOT_CHARTED]
-    yield from (chart(name, metric(name)) for name in others[:_MAX_OTHER_CHARTS])
-    if len(others) > _MAX_OTHER_CHARTS:
-        yield f"<p>{len(others) - _MAX_OTHER_CHARTS:,} more metrics are not shown.</p>"
-
-
-def _on_same_steps(lines: list[Line]) -> list[Line]:
-    """A run that was resumed under another release may log a part for only some of its steps. It is 0 elsewhere."""
-    steps = functools.reduce(np.union1d, [line.steps for line in lines], np.zeros(0))
-    filled = [Line(line.label, steps, np.zeros(len(steps))) for line in lines]
-    for line, whole in zip(lines, filled, strict=True):
-        whole.values[np.searchsorted(steps, line.steps)] = line.values
-    return filled
+def _several_runs(runs: Sequence[ReportedRun]) -> str:
+    return f"""<h1>{len(runs)} runs</h1><p>{_HOW_TO_READ}</p>
+{tables.results(runs)}{tables.differences(runs)}
+<main>{"".join(figures.compared_charts(runs))}</main>
+{tables.resumptions(runs)}{tables.shared(runs)}"""
