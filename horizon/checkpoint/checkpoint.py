@@ -21,6 +21,9 @@ from horizon.errors import HorizonError, UsageError
 from horizon.store import Store
 from horizon.store.files import DamagedFileError, TensorFile, checksum_of, in_parallel
 
+_ONLY_IF_SET = ("added_tokens", "starting adapter", "use_rslora", "lora_modules_to_save", "layout of adapted experts")
+"""The parts of an identity whose absence means that they were not used."""
+
 
 class DamagedCheckpointError(UsageError):
     """A checkpoint with a file that is missing, unreadable or not as the manifest lists it."""
@@ -52,8 +55,8 @@ class Checkpoint:
         self.resumable = self._manifest.holds == "everything"
 
     def check_identity(self, identity: Mapping[str, str]) -> None:
-        saved = self._manifest.identity
-        # Only names that both have are compared: a later release may add some.
+        saved, identity = ({**dict.fromkeys(_ONLY_IF_SET, ""), **each} for each in (self._manifest.identity, identity))
+        # Otherwise only names that both have are compared: a later release may add some.
         if changed := [name for name in identity if name in saved and identity[name] != saved[name]]:
             raise UsageError(
                 f"the {' and the '.join(changed)} changed since {self.path} was saved: "

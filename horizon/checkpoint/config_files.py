@@ -38,6 +38,32 @@ def write_config(folder: Path, config: PreTrainedConfig, original: bytes | None)
         path.write_bytes(original if original and same else json.dumps(form, indent=2).encode() + b"\n")
 
 
+def change_config(folder: Path, before: PreTrainedConfig, after: PreTrainedConfig) -> None:
+    """Bring the folder's config.json, which holds `before`, to `after` by changing only the keys that differ."""
+    path = folder / "config.json"
+    if (old := before.to_dict()) == (new := after.to_dict()):
+        return
+    content = _changed(json.loads(path.read_bytes()), old, new)
+    # A config class may keep a setting under another name than it is read by.
+    read = _as_read(after, content)
+    if read is None or _changed(read, old, new) == read:
+        path.write_text(json.dumps(content, indent=2) + "\n")
+    else:
+        write_config(folder, after, None)
+
+
+def _changed(content: dict[str, Any], old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    content = dict(content)
+    for key in (key for key in new if new[key] != old.get(key)):
+        if not isinstance(new[key], dict):
+            content[key] = new[key]
+        elif isinstance(content.get(key), dict):
+            content[key] = _changed(content[key], old[key], new[key])
+        else:  # Some files have the language model's settings at the top.
+            content = _changed(content, old[key], new[key])
+    return content
+
+
 def write_generation_config(
     path: Path, config: PreTrainedConfig, settings: GenerationConfig | None, stop_token_ids: Iterable[int]
 ) -> bool:

@@ -161,6 +161,12 @@ def _stacks_experts(converter: WeightConverter) -> bool:
     return operations == [(MergeModulelist, 0), (Concatenate, 1)]
 
 
+def file_name(skeleton: PreTrainedModel, name: str) -> str:
+    """The name that `save_pretrained` gives a tensor of a new model, if it writes that tensor as it is."""
+    skeleton._weight_conversions = None
+    return next(iter(revert_weight_conversion(skeleton, {name: skeleton.state_dict()[name]})))
+
+
 def default_file_tensors(skeleton: PreTrainedModel, model: PreTrainedModel | None) -> list[FileTensor]:
     """What `save_pretrained` would write for `model`, or for a new model like the skeleton."""
     state = (skeleton if model is None else model).state_dict()

@@ -6,10 +6,12 @@ one, so a single step switches from all the old weights to all the new: the rena
 index, or the removal of an old model.safetensors, which loaders prefer to an index.
 """
 
+import filecmp
 import itertools
 import json
 import re
 import shutil
+import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -18,11 +20,12 @@ from pathlib import Path
 import torch
 
 from horizon.checkpoint.conversion import TensorMapping
-from horizon.checkpoint.ownership import ADAPTER_CONFIG, ADAPTER_WEIGHTS, files_in
+from horizon.checkpoint.ownership import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ForeignFileError, files_in
 from horizon.checkpoint.repository import INDEX, WEIGHTS
 from horizon.checkpoint.tokenizer_files import OVERRIDING_FILES
 from horizon.errors import HorizonError
-from horizon.store import Store, TensorSpec
+from horizon.model.adapters import Weights
+from horizon.store import TensorSpec
 from horizon.store.files import ExportRecord, TensorFile, TensorGroup, flat_slices, shard, sync, trim_heap, write_files
 
 SHARD_BYTES = 2 << 30
@@ -42,13 +45,13 @@ class ExportReader:
 
     def __init__(
         self,
-        store: Store,
+        store: Weights,
         names: Mapping[str, str],
         source_files: Mapping[str, TensorFile],
         source_state: Mapping[str, torch.Tensor],
         merged: Mapping[str, Callable[[torch.dtype], Iterator[torch.Tensor]]],
     ) -> None:
-        """`names` is the result of `store_names`, and `merged` that of `Adapters.merged`."""
+        """`names` is the result of `FileForm.names`, and `merged` that of `Adapters.merged`."""
         self._store, self._names, self._merged = store, names, merged
         self._source_files, self._source_state = source_files, source_state
 
@@ -144,6 +147,24 @@ def stale_files(folder: Path, written: Collection[str]) -> set[str]:
     is_model = ADAPTER_WEIGHTS not in written  # An adapter must leave the weights beside it, which may be its base.
     names = {path.name for path in folder.glob("*")}.difference(written)
     return {name for name in names if name in stale or (is_model and _WEIGHT_FILE.fullmatch(name))}
+
+
+def check_export(
+    folder: Path, own: Collection[str], write_small_files: Callable[[Path], None], others: Collection[str]
+) -> set[str]:
+    """Refuse to replace or delete a file that is not one of the folder's `own`. See Note [Whose files].
+
+    Returns the names of the small files and the `others`, which is all that the export may write apart from shards.
+    """
+    with tempfile.TemporaryDirectory() as name:
+        write_small_files(staged := Path(name))
+        small = files_in(staged)
+        written = {*small, *others}
+        for name in sorted((written | stale_files(folder, written)).difference(own)):
+            path = folder / name
+            if path.exists() and not (name in small and filecmp.cmp(path, staged / name, shallow=False)):
+                raise ForeignFileError(path)
+    return written
 
 
 def _publish(staging: Path, folder: Path) -> None:

@@ -68,7 +68,7 @@ def _initialize(
     for index, (owner, module) in enumerate(modules):
         for name in touched[index]:
             if name not in live:
-                shape = store.layout.entries[name].spec.shape
+                shape = skeleton.get_parameter(name).shape  # The store's tables may have more rows.
                 live[name] = _set_parameter(
                     skeleton, name, torch.full(shape, torch.nan, dtype=torch.float32, device=device)
                 )

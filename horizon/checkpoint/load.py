@@ -53,23 +53,13 @@ def load_files(
     """Fill the store from safetensors files. `files` gives the file of each tensor, by name."""
     names = store_names(skeleton)
 
-    def convert(mapping: TensorMapping) -> dict[str, torch.Tensor]:
-        assert mapping.conversion is not None
-        tensors = [files[tensor.name].read(tensor.name).view(tensor.shape) for tensor in mapping.tensors]
-        return mapping.conversion.to_memory(tensors)
-
-    def slices(name: str, mapping: TensorMapping) -> Iterator[torch.Tensor]:
-        if mapping.conversion is not None:
-            return flat_slices(convert(mapping)[name])
-        return (part for tensor in mapping.tensors for part in files[tensor.name].slices(tensor.name))
-
     # The mapping that fills each of the store's tensors. Files may hold a tied tensor twice, and must then agree.
     by_name: dict[str, tuple[str, TensorMapping]] = {}
     for mapping in mappings:
         for name in mapping.shapes.keys() & names.keys():
             first = by_name.setdefault(names[name], (name, mapping))
             if first != (name, mapping):
-                _check_tie(first[0], slices(*first), name, slices(name, mapping))
+                _check_tie(first[0], file_slices(*first, files), name, file_slices(name, mapping, files))
 
     tasks = []
     for name, (_, mapping) in by_name.items():
@@ -81,12 +71,25 @@ def load_files(
     _in_threads(store, _SliceWriter.copy_from_file, tasks)
     for mapping in mappings:
         if mapping.conversion is not None:
-            write_tensors(store, {names[name]: tensor for name, tensor in convert(mapping).items() if name in names})
+            write_tensors(store, {names[name]: t for name, t in _convert(mapping, files).items() if name in names})
     if absent := [name for name in dict.fromkeys(names.values()) if name not in by_name]:
         logger.warning(
             "The weights lack %d buffers, such as %s. They get their initial values.", len(absent), absent[0]
         )
         write_tensors(store, {name: skeleton.get_buffer(name) for name in absent})
+
+
+def file_slices(name: str, mapping: TensorMapping, files: Mapping[str, TensorFile]) -> Iterator[torch.Tensor]:
+    """One of the mapping's tensors as the model holds it, in consecutive flat slices."""
+    if mapping.conversion is not None:
+        return flat_slices(_convert(mapping, files)[name])
+    return (part for tensor in mapping.tensors for part in files[tensor.name].slices(tensor.name))
+
+
+def _convert(mapping: TensorMapping, files: Mapping[str, TensorFile]) -> dict[str, torch.Tensor]:
+    assert mapping.conversion is not None
+    tensors = [files[tensor.name].read(tensor.name).view(tensor.shape) for tensor in mapping.tensors]
+    return mapping.conversion.to_memory(tensors)
 
 
 def load_model(store: Store, skeleton: PreTrainedModel, model: PreTrainedModel) -> None:

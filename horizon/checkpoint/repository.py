@@ -19,11 +19,11 @@ logger = logging.getLogger(__name__)
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 AUXILIARY_PATTERNS = (
     *("config.json", "generation_config.json", "LICENSE*", "NOTICE*"),
-    *(*_TOKENIZER_FILES, "special_tokens_map.json", "added_tokens.json", "vocab.txt", "merges.txt"),
+    *(*TOKENIZER_FILES, "special_tokens_map.json", "added_tokens.json", "vocab.txt", "merges.txt"),
     *("*.model", "tokenizer.model.v*", "*.tiktoken", "*.spm"),
     *(*_PROCESSOR_FILES, "chat_template.json", "chat_template.jinja", "additional_chat_templates/*.jinja"),
 )
@@ -122,7 +122,7 @@ class Repository:
             raise UsageError(f"config.json of {self.name!r} is not valid: {first_paragraph(error)}") from error
 
     def read_processor(self, with_images: bool) -> Any:
-        if not self._has_any(_TOKENIZER_FILES):
+        if not self._has_any(TOKENIZER_FILES):
             return None
         with_images = with_images and self._has_any(_PROCESSOR_FILES)
         try:

@@ -1,42 +1,42 @@
 """The model that a run starts from. It fills the store, and exports keep its tensor names, dtypes and other files."""
 
 import copy
+import itertools
 import json
+import logging
 import os
 import weakref
-from collections.abc import Iterable
-from functools import cached_property
+from collections.abc import Iterable, Iterator
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 
 from horizon.checkpoint.checks import check_config, check_mappings, check_model
-from horizon.checkpoint.config_files import write_config, write_generation_config
-from horizon.checkpoint.conversion import TensorMapping, default_file_tensors, find_mappings, store_names
+from horizon.checkpoint.config_files import change_config, write_config, write_generation_config
+from horizon.checkpoint.conversion import default_file_tensors, find_mappings, store_names
 from horizon.checkpoint.export import ExportReader, replacing, write_weights
+from horizon.checkpoint.file_form import FileForm
 from horizon.checkpoint.fingerprint import checksum_of_model, fingerprint
 from horizon.checkpoint.initialize import initialize
-from horizon.checkpoint.load import load_files, load_model
+from horizon.checkpoint.load import file_slices, load_files, load_model
 from horizon.checkpoint.origin import find_origins, read_common_processor
 from horizon.checkpoint.ownership import ADAPTER_WEIGHTS
 from horizon.checkpoint.repository import Repository
 from horizon.checkpoint.tokenizer_files import TokenizerFiles, write_all
+from horizon.checkpoint.vocabulary import Vocabulary
 from horizon.config import TrainingArguments
 from horizon.errors import HorizonError, UsageError
-from horizon.model.adapters import Adapters, embedding_groups
+from horizon.model.adapters import Adapters, Weights, embedding_names, write_slices
 from horizon.model.skeleton import build_skeleton, is_vision_language
+from horizon.model.token_tables import with_vocabulary, without_mark
 from horizon.store import Layout, Store
 from horizon.store.files import DamagedFileError, ExportRecord, TensorFile, flat_slices, write_files
 
-
-class _FileForm(NamedTuple):
-    """How the model is kept in files: a skeleton, and the mappings between its tensors and the files'."""
-
-    skeleton: PreTrainedModel
-    mappings: list[TensorMapping]
+logger = logging.getLogger(__name__)
 
 
 class _GivenModel:
@@ -92,16 +92,16 @@ class Source:
         self._processor_as_loaded: object = None
         self._model: _GivenModel | None = None
         self._repository: Repository | None = None
-        self._file_forms: dict[torch.dtype, _FileForm] = {}
+        self._file_forms: dict[torch.dtype, FileForm] = {}
         self.frozen: frozenset[str] = frozenset()
         """The parameters of a model in memory that need no gradient."""
         if isinstance(model, str | os.PathLike):
             self._repository = Repository(os.fspath(model), args.model_revision, args.trust_remote_code)
-            self.config = self._repository.read_config()
+            config = self._repository.read_config()
         elif isinstance(model, PreTrainedConfig):
-            self.config = copy.deepcopy(model)
+            config = copy.deepcopy(model)
         elif isinstance(model, PreTrainedModel):
-            self._model, self.config = _GivenModel(model), copy.deepcopy(model.config)
+            self._model, config = _GivenModel(model), copy.deepcopy(model.config)
             parameters = model.named_parameters(remove_duplicate=False)
             self.frozen = frozenset(name for name, parameter in parameters if not parameter.requires_grad)
         else:
@@ -109,25 +109,29 @@ class Source:
                 f"model is a {type(model).__name__}: pass a Hub id, a folder, a PreTrainedModel or a config"
             )
         self._has_weights = not isinstance(model, PreTrainedConfig)
-        check_config(self.config)
+        check_config(config)
         if self._repository is not None:
             self._repository.check_weights()
         elif isinstance(model, PreTrainedModel) and any(parameter.is_meta for parameter in model.parameters()):
             raise UsageError("the model has parameters on the meta device: pass its folder, its Hub id or its config")
+        self._config = without_mark(config)
+        """The source's own."""
+        self._vocabulary = Vocabulary(
+            config, args, lambda: self._own_processor, lambda: self._small_files, processing_class
+        )
+        self.config = self._vocabulary.config
+        """The run's, which has room for any new tokens."""
+        self._warn_of_another_base()
 
     @property
     def folder(self) -> Path | None:
         """Where the weights lie, if they come from files."""
         return None if self._repository is None else self._repository.folder
 
-    @cached_property
+    @property
     def processor(self) -> Any:
-        """The tokenizer or the processor, or None. A model in memory uses that of the place it was loaded from."""
-        if self._given_processor is not None:
-            return self._given_processor
-        processor = read_common_processor(self._origins, is_vision_language(self.config))
-        self._processor_as_loaded = _tokenizer_settings(processor)
-        return processor
+        """The run's tokenizer or processor, or None."""
+        return self._vocabulary.processor
 
     @property
     def user_holds_model(self) -> bool:
@@ -151,16 +155,36 @@ class Source:
     def load(self, store: Store, device: torch.device | str) -> None:
         """Fill the store's weights. `device` is where random weights are drawn."""
         # This also refuses a model that could not be exported, before any training is spent on it.
-        skeleton, mappings = self._file_form(store.layout)
+        self._export_form(store.layout)
+        form = self._file_form(store.layout)
         if self._repository is not None:
             try:
-                load_files(store, skeleton, mappings, self._repository.weights)
+                load_files(store, form.skeleton, form.mappings, self._repository.weights)
             except (DamagedFileError, OSError) as error:
                 raise HorizonError(f"could not read the weights of {self._repository.name!r}: {error}") from error
         elif self._model is not None:
-            load_model(store, skeleton, self._model.get())
+            load_model(store, form.skeleton, self._model.get())
         else:
             initialize(store, lambda: self._build(torch.float32), self._args.seed, torch.device(device))
+        for name, first in form.untied(store.layout).items():
+            write_slices(store, name, store.read(first, torch.float32))
+        if adapter := self._vocabulary.adapter:
+            for name, key in self.replaced_by_adapter(store.layout).items():
+                write_slices(store, name, adapter.slices(key))
+        if self._vocabulary.new_ids:
+            self._vocabulary.initialize(store, form.tables(store.layout), self._args.seed)
+
+    def replaced_by_adapter(self, layout: Layout) -> dict[str, str]:
+        """The store's tensors that the starting adapter holds whole, each with its name there."""
+        adapter, names = self._vocabulary.adapter, self._file_form(layout).names(layout)
+        return {names[key]: key for key in adapter.shapes if key in names} if adapter else {}
+
+    def slices(self, name: str) -> Iterator[torch.Tensor]:
+        """A tensor of a source in files, as consecutive flat slices. Each is valid until the next is asked for."""
+        form = self._file_form_in(torch.float32)
+        names = store_names(form.skeleton)
+        held = ((key, mapping) for mapping in form.mappings for key in mapping.shapes if names.get(key) == names[name])
+        return file_slices(*next(held), self._originals()[0])
 
     def release_model(self, layout: Layout) -> None:
         """Stop keeping a given `PreTrainedModel` alive. Call it once the store is filled; other sources ignore it.
@@ -178,26 +202,28 @@ class Source:
 
     def export(
         self,
-        store: Store,
+        store: Weights,
         folder: str | os.PathLike,
         stop_token_ids: Iterable[int] = (),
         merged: Adapters | None = None,
     ) -> ExportRecord:
         """Write the store's weights, with any `merged` adapters, as a Hugging Face model in the source's form."""
-        skeleton, mappings = self._file_form(store.layout)
-        weights = ExportReader(store, store_names(skeleton), *self._originals(), merged.merged(store) if merged else {})
+        form = self._export_form(store.layout)
+        changed = merged.merged(store) if merged else {}
+        for name in itertools.chain(*form.untied(store.layout).items()):  # The source's files may lack either.
+            changed.setdefault(name, partial(store.read, name))
+        weights = ExportReader(store, form.names(store.layout), *self._originals(), changed)
         with replacing(Path(folder)) as staging:
             self.write_small_files(staging, store.layout, stop_token_ids)
-            return write_weights(staging, mappings, weights)
+            return write_weights(staging, form.mappings, weights)
 
     def export_adapters(
         self, store: Store, folder: Path, adapters: Adapters, stop_token_ids: Iterable[int] = ()
     ) -> ExportRecord:
         """Write the adapters as peft does, with the tokenizer, and with the embeddings if the base lacks some."""
-        groups = adapters.groups(store)
-        if self._resized:
-            skeleton = self._file_form(store.layout).skeleton
-            groups += embedding_groups(skeleton, store_names(skeleton), store)
+        groups = adapters.groups(
+            store, embedding_names(self._file_form(store.layout).skeleton) if self._resized else ()
+        )
         with replacing(folder) as staging:
             self.write_small_files(staging, store.layout, stop_token_ids, adapters)
             checksums = write_files(staging, {ADAPTER_WEIGHTS: groups}, threads=1)
@@ -208,7 +234,7 @@ class Source:
     ) -> None:
         """All of an export but its weights: of the whole model, or else of the `adapters`."""
         processor, files = self.processor, self._small_files
-        if processor is not None and _tokenizer_settings(processor) != self._processor_as_loaded:
+        if processor is not None and not self._is_as_loaded(processor):
             files = self._tokenizer_files.changed_to(processor)
         write_all(folder, files)
         generation = folder / "generation_config.json"
@@ -216,13 +242,16 @@ class Source:
             self._write_config(folder, self._file_form(layout).skeleton)
             generation.unlink(missing_ok=True)
         settings = self._model.generation_config if self._model else None
-        adds_stop_tokens = write_generation_config(generation, self.config, settings, stop_token_ids)
+        stop_token_ids = [*self._vocabulary.stop_token_ids, *stop_token_ids]
+        adds_stop_tokens = write_generation_config(generation, self._config, settings, stop_token_ids)
         if adapters:
             (folder / "config.json").unlink()
             if not adds_stop_tokens:
                 generation.unlink()
             base = self._repository.name if self._repository is not None else self.config.name_or_path or None
             adapters.write_config(folder, base, self._args.model_revision)
+        else:
+            self._change_config(folder, layout)
 
     def reloaded(self, layout: Layout, adapters: Adapters) -> frozenset[str]:
         """The frozen weights, which a LoRA checkpoint leaves out and a resumed run loads from the source again.
@@ -233,37 +262,45 @@ class Source:
 
     def export_bytes(self, layout: Layout) -> int:
         """The size of an export's weights. This also checks the source's headers against the model."""
-        return sum(mapping.size_bytes for mapping in self._file_form(layout).mappings)
+        return sum(mapping.size_bytes for mapping in self._export_form(layout).mappings)
 
     def verbatim_bytes(self, layout: Layout) -> int:
         """How much of the store's weights an export holds bit for bit, which a checkpoint need not write again."""
-        skeleton, mappings = self._file_form(layout)
-        names = store_names(skeleton)
-        verbatim = {mapping.verbatim_name(layout, names): mapping for mapping in mappings}
+        form = self._export_form(layout)
+        names = form.names(layout)
+        verbatim = {mapping.verbatim_name(layout, names): mapping for mapping in form.mappings}
         return sum(mapping.size_bytes for name, mapping in verbatim.items() if name)
 
     @cached_property
     def fingerprint(self) -> str:
         """A digest of the model. A checkpoint resumes only with a source that has the same one."""
-        return fingerprint(self.config, self._file_form_in(torch.float32).mappings, *self._originals())
+        return fingerprint(self._config, self._file_form_in(torch.float32).mappings, *self._originals())
 
     @cached_property
     def _origins(self) -> list[Repository]:
         if self._repository is not None:
             return [self._repository]
-        return find_origins(self.config, self._args, with_weights=self._has_weights)
+        return find_origins(self._config, self._args, with_weights=self._has_weights)
+
+    @cached_property
+    def _own_processor(self) -> Any:
+        """A model in memory has that of the place it was loaded from."""
+        processor = read_common_processor(self._origins, is_vision_language(self._config))
+        self._processor_as_loaded = _tokenizer_settings(processor)
+        return processor
 
     @cached_property
     def _small_files(self) -> dict[str, bytes]:
         """The config, tokenizer and processor files of the source, or of the place that it was loaded from."""
-        _ = self.processor  # Loading it downloads its files.
+        if self._given_processor is None:
+            _ = self._own_processor  # Loading it downloads its files.
         if self._repository is not None:
             return self._repository.auxiliary_files
         return self._origins[0].files_at_hand() if self._origins else {}
 
     @cached_property
     def _tokenizer_files(self) -> TokenizerFiles:
-        with_images, trusted = is_vision_language(self.config), self._args.trust_remote_code
+        with_images, trusted = is_vision_language(self._config), self._args.trust_remote_code
         return TokenizerFiles(self._small_files, with_images=with_images, trust_remote_code=trusted)
 
     @cached_property
@@ -271,7 +308,7 @@ class Source:
         """Whether a model in memory has another vocabulary size than the base that peft would load for it."""
         if self._model is None or "config.json" not in self._small_files:
             return False
-        original, text = json.loads(self._small_files["config.json"]), self.config.get_text_config()
+        original, text = json.loads(self._small_files["config.json"]), self._config.get_text_config()
         # A config.json may leave out a size that is the default.
         default = getattr(type(text), "vocab_size", None)
         return (original.get("text_config") or original).get("vocab_size", default) != text.vocab_size
@@ -281,15 +318,31 @@ class Source:
         return self._repository.weights if self._repository else {}, self._model.tensors if self._model else {}
 
     def _build(self, dtype: torch.dtype) -> PreTrainedModel:
-        return build_skeleton(self.config, dtype, trust_remote_code=self._args.trust_remote_code)
+        return build_skeleton(self._config, dtype, trust_remote_code=self._args.trust_remote_code)
 
-    def _file_form(self, layout: Layout) -> _FileForm:
+    def _is_as_loaded(self, processor: Any) -> bool:
+        """Whether it is the source's own tokenizer or processor, unchanged."""
+        return _tokenizer_settings(processor) == self._processor_as_loaded and processor is self._own_processor
+
+    def _warn_of_another_base(self) -> None:
+        adapter, ours = (
+            self._vocabulary.adapter,
+            self._repository.name if self._repository else self._config.name_or_path,
+        )
+        theirs = adapter and adapter.config.get("base_model_name_or_path")
+        if ours and theirs and Path(str(theirs)).name != Path(ours).name:
+            logger.warning("The adapter was trained on %r, so check that %r is the same model.", theirs, ours)
+
+    def _export_form(self, layout: Layout) -> FileForm:
+        return self._file_form(layout).fitted_to(layout)
+
+    def _file_form(self, layout: Layout) -> FileForm:
         if self._has_weights:
             return self._file_form_in(torch.float32)  # The dtypes then come from the weights, not the skeleton.
         in_bf16 = any(entry.spec.dtype == torch.bfloat16 for entry in layout.entries.values())
         return self._file_form_in(self.config.dtype or (torch.bfloat16 if in_bf16 else torch.float32))
 
-    def _file_form_in(self, dtype: torch.dtype) -> _FileForm:
+    def _file_form_in(self, dtype: torch.dtype) -> FileForm:
         if dtype not in self._file_forms:
             with torch.random.fork_rng(devices=[]):
                 skeleton = self._build(dtype)
@@ -298,16 +351,26 @@ class Source:
             in_files = [file.tensors[name] for name, file in self._originals()[0].items()]
             mappings = find_mappings(skeleton, in_files if self._repository else default_file_tensors(skeleton, model))
             check_mappings(skeleton, mappings)
-            self._file_forms[dtype] = _FileForm(skeleton, mappings)
+            self._file_forms[dtype] = FileForm(skeleton, mappings)
         return self._file_forms[dtype]
 
     def _write_config(self, folder: Path, skeleton: PreTrainedModel) -> None:
-        config = copy.deepcopy(self.config)
+        config = copy.deepcopy(self._config)
         config.dtype = skeleton.config.dtype if self._model is None else self._model.dtype
         config.architectures = [type(skeleton).__name__]
         if skeleton.is_remote_code():
             custom_object_save(skeleton, folder, config=config)
         write_config(folder, config, self._small_files.get("config.json"))
+
+    def _change_config(self, folder: Path, layout: Layout) -> None:
+        size = getattr(self.config.get_text_config(), "vocab_size", None)
+        untied = self._file_form(layout).untied(layout)
+        if untied or size != getattr(self._config.get_text_config(), "vocab_size", None):
+            config = with_vocabulary(self._config, size or 0)
+            for part in (config, config.get_text_config()) if untied else ():
+                if getattr(part, "tie_word_embeddings", False):
+                    part.tie_word_embeddings = False
+            change_config(folder, self._config, config)
 
 
 def _rounds(tensor: torch.Tensor, dtype: torch.dtype) -> bool:

@@ -83,6 +83,13 @@ class TokenizerFiles:
                 return {}  # The run was given a tokenizer in place of one that does not load.
 
 
+def with_tokenizer_of(files: Mapping[str, bytes], other: Mapping[str, bytes]) -> dict[str, bytes]:
+    """A model's small files, with the tokenizer and any processor from the `other` files."""
+    replaced = (*_VOCABULARY_FILES, _CONFIG)
+    kept = {name: content for name, content in files.items() if not (_overrides(name) or name in replaced)}
+    return kept | {name: content for name, content in other.items() if name != "config.json"}
+
+
 def write_all(folder: Path, files: Mapping[str, bytes]) -> None:
     for name, content in files.items():
         (folder / name).parent.mkdir(exist_ok=True)

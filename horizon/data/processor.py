@@ -1,20 +1,25 @@
-"""Readying the tokenizer or processor: the chat template and special tokens that a recipe names, and its vocabulary."""
+"""Readying the tokenizer or processor: the chat template and the tokens that a recipe names, and its vocabulary."""
 
 import os
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AddedToken, AutoTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from horizon.config import TrainingArguments
 from horizon.data.row import brief, first_line
 from horizon.errors import UsageError
 
+_ADDED = "_added_by_horizon"
+"""An attribute of a tokenizer, which goes with it to other ranks but is not saved."""
+
 
 def configure(args: TrainingArguments, processor: Any) -> None:
     """The processor is changed in place, so that it is saved as it was trained with."""
     tokenizer = getattr(processor, "tokenizer", processor)
+    if args.added_tokens:
+        add_tokens(args, tokenizer)
     for name in ("chat_template_path", "eos_token", "pad_token"):
         if (value := getattr(args, name)) is None:
             continue
@@ -25,7 +30,30 @@ def configure(args: TrainingArguments, processor: Any) -> None:
         elif value in tokenizer.get_vocab():
             setattr(tokenizer, name, value)
         else:
-            raise UsageError(f"{name} is {brief(value)}, which is not a token of this model. Choose one that is.")
+            raise UsageError(
+                f"{name} is {brief(value)}, which is not a token of this model. "
+                "Choose one that is, or list it in added_tokens."
+            )
+
+
+def add_tokens(args: TrainingArguments, tokenizer: Any) -> list[str]:
+    """Add those of `added_tokens` that the tokenizer lacks, and give them. Only EOS and padding become special."""
+    if tokenizer is None:
+        raise UsageError("added_tokens is set, but the model has no tokenizer. Remove it, or pass processing_class.")
+    known = tokenizer.get_vocab()
+    if new := [token for token in dict.fromkeys(args.added_tokens) if token not in known]:
+        special = args.eos_token, args.pad_token
+        tokenizer.add_tokens([AddedToken(token, normalized=False, special=token in special) for token in new])
+        ids, taken = tokenizer.get_vocab(), set(known.values())
+        if failed := [token for token in new if token not in ids or ids[token] in taken]:
+            raise UsageError(f"The tokenizer gives {brief(failed[0])} no id of its own. Remove it from added_tokens.")
+        setattr(tokenizer, _ADDED, tokens_added_earlier(tokenizer).union(new))
+    return new
+
+
+def tokens_added_earlier(tokenizer: Any) -> set[str]:
+    """What `add_tokens` has added to this object."""
+    return set(getattr(tokenizer, _ADDED, ()))
 
 
 def check_vocabulary(tokenizer: Any) -> None:

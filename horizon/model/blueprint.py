@@ -12,11 +12,13 @@ from horizon.config.arguments import disables_dropout
 from horizon.config.versions import warn_if_untested
 from horizon.errors import UsageError
 from horizon.model import traits
-from horizon.model.adapters import Adapters, add_adapters, has_dropout
+from horizon.model.adapters import Adapters, has_dropout
 from horizon.model.costs import model_costs
 from horizon.model.device import choose_device, may_fuse, uses_bf16
 from horizon.model.fp8 import check_fp8
+from horizon.model.lora import Lora
 from horizon.model.skeleton import build_skeleton, freeze, vision_tower
+from horizon.model.token_tables import has_new_tokens, table_tensors
 from horizon.model.units import plan_units
 from horizon.store.layout import StateFormat
 
@@ -45,14 +47,22 @@ class Blueprint:
         """Whether blocks may be compiled."""
         if args.fp8 and not other_gpu:
             check_fp8(self.device, self.bf16)
+        new_tokens = bool(args.added_tokens) and has_new_tokens(config)
+        self._lora = Lora(args, new_tokens=new_tokens) if args.use_peft else None
         self.skeleton = self.build_skeleton()
+        if new_tokens and (fixed := [name for name, t in table_tensors(self.skeleton).items() if not t.requires_grad]):
+            raise UsageError(
+                f"added_tokens has new tokens, whose rows must train, but {fixed[0]} is frozen: unfreeze it"
+            )
         if not (args.offload.master_weights or self.bf16):
             raise UsageError("offload.master_weights: false keeps the weights in bf16: set bf16: true, or remove it")
         state_format = StateFormat(args.optim == "adamw_8bit", args.offload.master_weights)
         self.layout = plan_units(self.skeleton).with_state(state_format)
         if not self.layout.trainable:
             raise UsageError("Every parameter of the model is frozen, so there is nothing to train")
-        self.adapters = Adapters(self.skeleton) if args.use_peft else None
+        self.adapters = Adapters(self.skeleton, self._lora.start) if self._lora else None
+        if self._lora:
+            self._lora.warn_of_overruled_keys(self.skeleton, self._build_plain)
         self.costs = model_costs(self.skeleton)
         self.random = traits.is_random(self.config) or has_dropout(self.skeleton)
         """Whether a training pass draws random numbers."""
@@ -60,12 +70,11 @@ class Blueprint:
         """Whether padding would count towards the loss unless it is masked."""
 
     def build_skeleton(self) -> PreTrainedModel:
-        dtype = torch.bfloat16 if self.bf16 else torch.float32
-        with torch.random.fork_rng(devices=[]):
-            model = build_skeleton(self.config, dtype, trust_remote_code=self.args.trust_remote_code)
-            if self.args.use_peft:
-                add_adapters(model, self.args)
-        freeze(model, self._frozen, self.args.frozen_parameters)
+        model = self._build_plain()
+        if self._lora:
+            self._lora.apply(model)
+        # As in peft, a saved module trains although the model that was passed in is frozen.
+        freeze(model, () if self._lora else self._frozen, self.args.frozen_parameters)
         if self.args.freeze_vision_tower:
             vision_tower(model).requires_grad_(False)
         for module in model.modules() if disables_dropout(self.args) else ():
@@ -73,6 +82,11 @@ class Blueprint:
             if isinstance(module, torch.nn.Dropout):
                 module.p = 0.0
         return model
+
+    def _build_plain(self) -> PreTrainedModel:
+        dtype = torch.bfloat16 if self.bf16 else torch.float32
+        with torch.random.fork_rng(devices=[]):
+            return build_skeleton(self.config, dtype, trust_remote_code=self.args.trust_remote_code)
 
 
 def _with_router_loss(config: PreTrainedConfig, coefficient: float | None) -> PreTrainedConfig:

@@ -8,7 +8,8 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from horizon.model.adapters import adapter_modules, has_dropout
+from horizon.model.adapted_weights import adapts_weight
+from horizon.model.adapters import adapted_layers, adapter_modules, has_dropout
 from horizon.model.kernels import is_dense
 from horizon.model.traits import is_random
 from horizon.model.units import Site, find_sites
@@ -33,6 +34,8 @@ class BlockCost:
     in_tower: bool
     frozen_flops: int
     """The part of `flops` whose weights need no gradient, which saves backward one matmul of two."""
+    adapted_elements: int = 0
+    """Whatever the tokens: the weights of which a call makes an adapted copy. See Note [Adapted weights]."""
 
 
 @dataclass(frozen=True)
@@ -110,8 +113,12 @@ def _number(settings: dict[str, Any], key: str) -> int | None:
 def _block_cost(site: Site, active_experts: int, in_tower: bool) -> BlockCost:
     flops = last = kept = kept_in_mlp = products = frozen = 0
     adapters, drops = adapter_modules(site.module), has_dropout(site.module)
+    wrappers = [layer for layer in adapted_layers(site.module).values() if adapts_weight(layer)]
+    # These factors meet no token. Their gradient comes from that of the whole weight.
+    summed = {layer.get_param() for layer in wrappers}
+    unmet = {part for layer in wrappers for part in adapter_modules(layer)}
     for name, module in site.module.named_modules():
-        for weight in module.parameters(recurse=False):
+        for weight in () if module in unmet else module.parameters(recurse=False):
             if isinstance(module, nn.Conv1d):
                 # A scan or linear attention follows, written out in fp32 operations that each save their input.
                 kept += 40 * module.out_channels if weight.ndim > 1 else 0
@@ -124,7 +131,7 @@ def _block_cost(site: Site, active_experts: int, in_tower: bool) -> BlockCost:
                 uses = active_experts if weight.ndim == 3 else 1
                 matmul_flops = 2 * uses * weight.shape[-2:].numel()
                 flops += matmul_flops
-                frozen += 0 if weight.requires_grad else matmul_flops
+                frozen += 0 if weight.requires_grad or weight in summed else matmul_flops
                 # Routing copies each token's input and output, besides what the matmul itself saves.
                 widths = uses * sum(weight.shape[-2:]) * (2 if weight.ndim == 3 else 1)
                 kept += widths
@@ -142,4 +149,5 @@ def _block_cost(site: Site, active_experts: int, in_tower: bool) -> BlockCost:
         dense=dense,
         in_tower=in_tower,
         frozen_flops=frozen,
+        adapted_elements=sum(weight.numel() for weight in summed),
     )

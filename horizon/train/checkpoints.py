@@ -11,6 +11,7 @@ from transformers import TrainerState
 
 from horizon.checkpoint import TRAINER_STATE, Checkpoint, OutputDir, Resume
 from horizon.errors import UsageError
+from horizon.model.adapters import saved_modules
 from horizon.store.files import ExportRecord
 from horizon.store.scratch import same_disk
 from horizon.train.learning_rate import LearningRate
@@ -24,11 +25,12 @@ class Checkpoints:
     """One run's checkpoints, in an `output` folder that it has claimed. All ranks call these, and rank 0 writes."""
 
     def __init__(self, setup: Setup, output: OutputDir, resume: Resume) -> None:
-        self._setup, self.output, args = setup, output, setup.args
+        self._setup, self.output = setup, output
         model = setup.ranks.on_main(lambda: setup.source.fingerprint)
-        lora = {"lora_alpha": str(args.lora_alpha)} if args.use_peft else {}
-        self._identity = {"model": model, "data set": setup.data.fingerprint, **lora}
+        settings = setup.ranks.on_main(lambda: _settings_to_keep(setup))
+        self._identity = {"model": model, "data set": setup.data.fingerprint, **settings}
         """What must be the same for a checkpoint to be resumed."""
+        _check_adapter_stays(setup, output.path)
         self.found = self.agreed(output.find(resume, self._identity))
         self._unproven_step: int | None = None
         """The step of the newest checkpoint, while an older one is kept in case it is ruined."""
@@ -95,6 +97,31 @@ class Checkpoints:
         best = here if here.exists() else recorded_path
         logger.info("Loading the best model, from %s.", best)
         self._setup.ranks.on_each_host(lambda: Checkpoint(best).restore_weights(loaded.store))
+
+
+def _settings_to_keep(setup: Setup) -> dict[str, str]:
+    """Those that change what is computed, but need not change the shape of any tensor."""
+    settings: dict[str, Any] = {"added_tokens": list(dict.fromkeys(setup.args.added_tokens))}
+    if adapters := setup.blueprint.adapters:
+        settings |= {
+            "lora_alpha": adapters.config.lora_alpha,
+            "use_rslora": adapters.config.use_rslora,
+            "lora_modules_to_save": sorted(saved_modules(setup.blueprint.skeleton)),
+            "layout of adapted experts": adapters.expert_layout(),
+            "starting adapter": adapters.start and adapters.start.fingerprint,
+        }
+    return {name: json.dumps(value) for name, value in settings.items() if value}
+
+
+def _check_adapter_stays(setup: Setup, output_dir: Path) -> None:
+    """A resumed run needs its starting adapter again, and a run deletes checkpoints."""
+    start = setup.blueprint.adapters and setup.blueprint.adapters.start
+    folder = start.folder.resolve() if start else None
+    if folder and folder.parent == output_dir.resolve() and folder.name.startswith("checkpoint-"):
+        raise UsageError(
+            f"adapter_name_or_path is a checkpoint in {output_dir}, which the run could delete: choose another "
+            f"output_dir, or remove adapter_name_or_path and set resume_from_checkpoint to continue that run"
+        )
 
 
 def trainer_state(checkpoint: Checkpoint) -> TrainerState:

@@ -1,19 +1,16 @@
 """What `save_model` writes, and its refusal to do so over the user's own files. See Note [Whose files]."""
 
-import filecmp
 import logging
-import tempfile
 from pathlib import Path
 
 from transformers import TrainerState
 
 from horizon.checkpoint import TRAINER_STATE
 from horizon.checkpoint.deleting import unused_path
-from horizon.checkpoint.export import stale_files
+from horizon.checkpoint.export import check_export
 from horizon.checkpoint.ownership import (
     ADAPTER_WEIGHTS,
     ForeignFileError,
-    files_in,
     list_files,
     listed_files,
     model_files,
@@ -80,16 +77,12 @@ def _exports(setup: Setup, folder: Path, merge: bool) -> list[tuple[Path, set[st
 def _check_export(setup: Setup, folder: Path, own: set[str], *, merge: bool) -> set[str]:
     """Returns the names that the export may write, apart from those of shards."""
     adapters = None if merge else setup.blueprint.adapters
-    with tempfile.TemporaryDirectory() as name:
-        staged = Path(name)
+
+    def write_small_files(staged: Path) -> None:
         setup.source.write_small_files(staged, setup.blueprint.layout, setup.data.stop_token_ids, adapters)
-        small = files_in(staged)
-        written = {*small, TRAINER_STATE, *([ADAPTER_WEIGHTS] if adapters else [WEIGHTS, INDEX])}
-        for name in sorted((written | stale_files(folder, written)) - own):
-            path = folder / name
-            if path.exists() and not (name in small and filecmp.cmp(path, staged / name, shallow=False)):
-                raise ForeignFileError(path)
-    return written
+
+    others = [TRAINER_STATE, *([ADAPTER_WEIGHTS] if adapters else [WEIGHTS, INDEX])]
+    return check_export(folder, own, write_small_files, others)
 
 
 def _explain_adapter(setup: Setup, folder: Path, *, merged: bool) -> None:

@@ -36,8 +36,8 @@ def check_weights(setup: Setup, store: Store) -> None:
     if tokens := _untrained_tokens(setup, store):
         logger.warning(
             "The rows use %s, which this model was never trained on, and the embeddings are frozen: it will hardly "
-            "learn to read or write them, or to stop at one. Start from the instruct model, or train the embeddings "
-            "in a full fine-tune.",
+            "learn to read or write them, or to stop at one. Start from the instruct model, or train the embeddings: "
+            "under LoRA, list them and the head in lora_modules_to_save.",
             ", ".join(tokens[:8]),
         )
 

@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig
 
 from horizon import data
 from horizon.checkpoint.repository import Repository
+from horizon.checkpoint.vocabulary import Vocabulary
 from horizon.config import TrainingArguments
 from horizon.data.row import digest
 from horizon.errors import HorizonError, UsageError
@@ -49,10 +50,11 @@ def verify_recipe(args: TrainingArguments) -> str:
     """Say how closely the model matches, or raise HorizonError. No weights are needed."""
     assert args.model_name_or_path is not None
     files = Repository(args.model_name_or_path, args.model_revision, args.trust_remote_code)
-    config = files.read_config()
+    vocabulary = Vocabulary.of(files, args)
+    config = vocabulary.config
     images = hasattr(config, "vision_config")
     if is_vision_language(config) and args.datasets:
-        images = data.prepare(args, files.read_processor(with_images=True), config).has_images
+        images = data.prepare(args, vocabulary.processor, config).has_images
     report = verify(config, args, flat=False, images=images)
     if flat := report.ok and may_run_flat(config, args, images=images):
         report = verify(config, args, flat=True, images=images)

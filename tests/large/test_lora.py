@@ -19,24 +19,33 @@ from tests.large.runs import assert_resumes_exactly, new_trainer, trained
 
 LORA = {"use_peft": True, "lora_r": 4, "lora_alpha": 12, "lora_target_modules": "all-linear"}
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+FUSED = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+EXPERTS = LORA | {"lora_dropout": 0, "lora_target_modules": ["q_proj"], "lora_target_parameters": FUSED}
 
 
 def blueprint_of(model_type, **settings):
     return Blueprint(tiny_config(model_type), TrainingArguments(**{"use_cpu": True, "bf16": False} | settings))
 
 
-def compare_gradients(model_type, targets, dropout, device, *, fused=False):
-    config = LoraConfig(r=4, lora_alpha=12, lora_dropout=dropout, target_modules=targets, init_lora_weights=False)
+def store_name(name):
+    return name if ".lora_" in name else name.replace(".base_layer", "").replace(".modules_to_save.default", "")
+
+
+def compare_gradients(model_type, targets, dropout, device, *, fused=False, **more):
+    config = LoraConfig(
+        r=4, lora_alpha=12, lora_dropout=dropout, target_modules=targets, init_lora_weights=False, **more
+    )
     model = get_peft_model(tiny_model(model_type), config).base_model.model.to(device)
     settings = {"lora_target_modules": targets, "lora_dropout": dropout, "torch_compile": fused}
+    settings |= {key if key == "use_rslora" else f"lora_{key}": value for key, value in more.items()}
     rig = Rig(blueprint_of(model_type, **LORA | settings, use_cpu=device == "cpu"))
-    state = {name.replace(".base_layer", ""): tensor for name, tensor in model.state_dict().items()}
+    state = {store_name(name): tensor for name, tensor in model.state_dict().items()}
     for name in rig.store.layout.entries:
         rig.store.write(name, state[name])
     waves = [[batch_of(random_rows(2, seed)) for seed in seeds] for seeds in ((0, 1), (2,))]
     result = rig.step(schedule_of(rig, waves), weight_of(waves), train=True, seed=[5])
     loss = plain_backward(model, waves, lambda index: torch.manual_seed(batch_seed([5], index)))
-    expected = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.requires_grad}
+    expected = {store_name(name): p.grad for name, p in model.named_parameters() if p.requires_grad}
     assert result.loss == pytest.approx(loss, rel=1e-4)
     assert result.touched == expected.keys() == rig.store.steps.keys()
     for name, gradient in expected.items():
@@ -51,6 +60,28 @@ def compare_gradients(model_type, targets, dropout, device, *, fused=False):
 )
 def test_gradients_match_peft(device, model_type, targets, dropout):
     compare_gradients(model_type, targets, dropout, device)
+
+
+@pytest.mark.filterwarnings("ignore:Model has `tie_word", "ignore:Unsupported layer type")
+@pytest.mark.parametrize(
+    ("model_type", "targets", "more"),
+    [
+        ("gemma2", ATTENTION, {"use_rslora": True, "modules_to_save": ["embed_tokens", "lm_head", "1.self_attn"]}),
+        ("qwen3_moe", ["q_proj", "gate", "gate_proj", "up_proj", "down_proj"], {}),
+        ("gpt_oss", "all-linear", {"target_parameters": FUSED}),
+    ],
+)
+def test_gradients_of_saved_modules_and_experts_match_peft(device, model_type, targets, more):
+    compare_gradients(model_type, targets, 0.0, device, **more)
+
+
+def test_backward_keeps_no_adapted_copy_of_the_experts():
+    blueprint = blueprint_of("qwen3_moe", **EXPERTS)
+    experts, kept = blueprint.skeleton.model.layers[0].mlp.experts.to_empty(device="cpu"), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor.ndim), lambda _: None):
+        assert experts(torch.randn(3, 32), torch.tensor([[0, 1]] * 3), torch.ones(3, 2)).requires_grad
+    assert 3 not in kept
+    assert blueprint.costs.blocks[0].adapted_elements == 4 * 32 * (32 + 16)
 
 
 @pytest.mark.gpu
@@ -122,7 +153,12 @@ def test_patterns_freeze_modules_and_tied_weights(model_folder, tmp_path):
         ("llama", LORA | {"lora_target_modules": "q_proj, vproj"}, "'vproj', which is no projection"),
         ("llama", LORA | {"lora_target_modules": "lm_head"}, "not the head"),
         ("llama", LORA | {"lora_target_modules": "embed_tokens"}, "not the head, embeddings"),
-        ("qwen3_moe", LORA | {"lora_dropout": 0}, "fused experts"),
+        ("qwen3_moe", LORA, "set lora_dropout: 0"),
+        ("qwen3_moe", EXPERTS | {"lora_target_parameters": "experts.gate_up"}, "names such as model.layers.0.mlp.exp"),
+        ("qwen3_moe", EXPERTS | {"lora_modules_to_save": "mlp"}, "both adapted and trained whole|peft cannot adapt"),
+        ("llama", EXPERTS | {"lora_target_parameters": "k_proj.weight"}, "not a weight of experts or a router"),
+        ("gpt2", LORA | {"lora_modules_to_save": "embed_tokens"}, "are transformer.wte and lm_head"),
+        ("zamba2", LORA | {"lora_target_modules": "q_proj", "lora_modules_to_save": "lm_head"}, "ties more than"),
     ],
 )
 def test_mistakes_are_refused(model_type, settings, message):
