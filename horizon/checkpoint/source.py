@@ -121,7 +121,6 @@ class Source:
         )
         self.config = self._vocabulary.config
         """The run's, which has room for any new tokens."""
-        self._warn_of_another_base()
 
     @property
     def folder(self) -> Path | None:
@@ -169,6 +168,7 @@ class Source:
         for name, first in form.untied(store.layout).items():
             write_slices(store, name, store.read(first, torch.float32))
         if adapter := self._vocabulary.adapter:
+            self._warn_of_another_base()
             for name, key in self.replaced_by_adapter(store.layout).items():
                 write_slices(store, name, adapter.slices(key))
         if self._vocabulary.new_ids:

@@ -70,8 +70,10 @@ class Vocabulary:
 
     def initialize(self, store: Store, tables: list[str], seed: int) -> None:
         """Start each new row near the mean of those before them, which hardly changes what the model predicts."""
+        size = self.config.get_text_config().vocab_size
+        logger.info("New tokens take %d of the embedding's %s rows.", len(self.new_ids), f"{size:,}")
         generator = torch.Generator().manual_seed(seed)
-        for name in tables if self.new_ids else ():
+        for name in tables:
             table = store.weight(name)
             mean, spread = _moments(table[: self.new_ids[0]].reshape(self.new_ids[0], -1))
             for token in self.new_ids:
@@ -135,7 +137,6 @@ class Vocabulary:
         if self.new_ids:
             self.config = with_vocabulary(self.config, size)
             mark_new_tokens(self.config)
-            logger.info("The embedding and the head get %d new rows, and have %s.", len(self.new_ids), f"{size:,}")
         if args.eos_token in args.added_tokens:
             self.stop_token_ids.append(ids[args.eos_token])
 

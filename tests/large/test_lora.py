@@ -66,7 +66,7 @@ def test_gradients_match_peft(device, model_type, targets, dropout):
 @pytest.mark.parametrize(
     ("model_type", "targets", "more"),
     [
-        ("gemma2", ATTENTION, {"use_rslora": True, "modules_to_save": ["embed_tokens", "lm_head", "1.self_attn"]}),
+        ("gemma2", ATTENTION, {"use_rslora": True, "modules_to_save": ["embed_tokens", "lm_head", "1.mlp"]}),
         ("qwen3_moe", ["q_proj", "gate", "gate_proj", "up_proj", "down_proj"], {}),
         ("gpt_oss", "all-linear", {"target_parameters": FUSED}),
     ],
@@ -153,7 +153,7 @@ def test_patterns_freeze_modules_and_tied_weights(model_folder, tmp_path):
         ("llama", LORA | {"lora_target_modules": "q_proj, vproj"}, "'vproj', which is no projection"),
         ("llama", LORA | {"lora_target_modules": "lm_head"}, "not the head"),
         ("llama", LORA | {"lora_target_modules": "embed_tokens"}, "not the head, embeddings"),
-        ("qwen3_moe", LORA, "set lora_dropout: 0"),
+        ("qwen3_moe", EXPERTS | {"lora_dropout": 0.05}, "set lora_dropout: 0"),
         ("qwen3_moe", EXPERTS | {"lora_target_parameters": "experts.gate_up"}, "names such as model.layers.0.mlp.exp"),
         ("qwen3_moe", EXPERTS | {"lora_modules_to_save": "mlp"}, "both adapted and trained whole|peft cannot adapt"),
         ("llama", EXPERTS | {"lora_target_parameters": "k_proj.weight"}, "not a weight of experts or a router"),

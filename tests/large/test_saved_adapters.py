@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -56,6 +57,8 @@ def change_config(folder, **changes):
 
 @pytest.mark.parametrize("case", CASES)
 def test_an_adapter_of_peft_merges_and_trains_on_as_in_peft(case, tmp_path, monkeypatch, trainers):
+    if "old names" in case and peft.__version__.startswith("0.19."):
+        pytest.skip("this peft cannot load an adapter of Qwen3-MoE")
     monkeypatch.setattr(adapters, "SLICE_ELEMENTS", 100)
     monkeypatch.setattr(files, "SLICE_ELEMENTS", 777)
     model_type, changes, settings = CASES[case]
