@@ -144,6 +144,20 @@ def verify(recipe: Recipe, overrides: Overrides = None) -> None:
 
 
 @app.command()
+def merge(
+    adapter: Annotated[str, typer.Argument(metavar="ADAPTER", help="A LoRA adapter's folder or Hub id.")],
+    output: Annotated[Path, typer.Argument(metavar="OUTPUT", help="The folder for the merged model.")],
+    base: Annotated[str | None, typer.Option(metavar="MODEL", help="The base, if not the adapter's own.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model that Horizon saved there.")] = False,
+    trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the base's own code.")] = False,
+) -> None:
+    """Merge a LoRA adapter into its base, without holding the model in memory."""
+    from horizon.checkpoint.merge import merge_adapter
+
+    merge_adapter(adapter, output, base, overwrite=overwrite, trust_remote_code=trust_remote_code)
+
+
+@app.command()
 def report(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN [RUN ...]", help="Each run's output_dir.")],
     output: Annotated[Path | None, typer.Option(help="The file to write, in place of one in the first RUN.")] = None,

@@ -157,7 +157,7 @@ def test_python_runs(example):
     names = {"model": "model", "rows": [talk(n) | {"weight": 0.5, "advantage": n - 1.5} for n in range(4)]}
     exec(example.text, names)
     if "save_model()" in example.text:
-        assert Path(names["trainer"].args.output_dir, "model.safetensors").exists()
+        assert list(Path(names["trainer"].args.output_dir).glob("*model.safetensors"))
 
 
 def test_no_block_goes_untested():

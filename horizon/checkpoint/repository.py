@@ -29,6 +29,10 @@ AUXILIARY_PATTERNS = (
 )
 
 
+class _NoAnswerError(HorizonError):
+    """The Hub did not say whether a model has a file."""
+
+
 class Repository:
     """A model's folder, or its repository on the Hub, which is pinned to the commit that the config came from."""
 
@@ -74,9 +78,15 @@ class Repository:
             try:
                 hf_hub_download(self.name, name, revision=self._revision)
             except hub_errors.LocalEntryNotFoundError as error:
+                # A mirror's 404 lacks the header by which the client knows a missing file.
+                if (
+                    isinstance(cause := error.__cause__, hub_errors.HfHubHTTPError)
+                    and cause.response.status_code == 404
+                ):
+                    return None
                 # The Hub gave no answer, so the file may well exist.
                 if not constants.HF_HUB_OFFLINE:
-                    raise HorizonError(
+                    raise _NoAnswerError(
                         f"the Hub did not answer when asked for {name} of {self.name!r}: try again, "
                         f"or set HF_HUB_OFFLINE=1 to use only the files that are cached"
                     ) from error
@@ -173,8 +183,18 @@ class Repository:
     def auxiliary_files(self) -> dict[str, bytes]:
         """The config, tokenizer and processor files, by name. Of a Hub model, only those that have been downloaded."""
         settings = self._read_json("config.json")
-        for name in ("generation_config.json", *(_PROCESSOR_FILES if "vision_config" in settings else ())):
-            self._fetch(name)
+        self._fetch("generation_config.json")
+        for name in _PROCESSOR_FILES if "vision_config" in settings else ():
+            try:
+                self._fetch(name)
+            except _NoAnswerError:
+                # Few models have all of these, so a whole download also lacks some.
+                if not any((self.folder / each).is_file() for each in _PROCESSOR_FILES):
+                    raise
+                logger.warning(
+                    "The Hub did not answer, so exports get only the cached processor files of %r.", self.name
+                )
+                break
         return self.files_at_hand()
 
     def files_at_hand(self) -> dict[str, bytes]:

@@ -41,6 +41,7 @@ from horizon.train.learning_rate import LearningRate
 from horizon.train.loaded import LoadedModel
 from horizon.train.loop import train_steps
 from horizon.train.metrics import Metrics
+from horizon.train.recording import Recorder
 from horizon.train.run import Run
 from horizon.train.setup import Setup
 from horizon.train.signals import StopRequests
@@ -112,6 +113,8 @@ class Trainer:
                 data = prepare(args, source.processor, source.config, **given, custom_loss=compute_loss is not None)
                 self._setup = setup = Setup(source, blueprint, data, objective_for(args, compute_loss), ranks)
                 self._args_as_built = args.model_dump()
+                objects = given | {"processing_class": processing_class, "compute_loss": compute_loss}
+                self._recorder = Recorder(setup, model, **objects)
                 for rows in data.eval_sets.values():
                     evaluation.warn_if_too_large(setup, rows)
                 if any(ranks.gather(isinstance(model, PreTrainedModel))):
@@ -269,6 +272,9 @@ class Trainer:
         trace = Trace(args.trace_path) if args.trace_path and ranks.is_main else None
         if checkpoints.found:
             loader.load_state_dict(checkpoints.found.run_state["data"])  # It refuses another order of the rows.
+        # A run is recorded even if it ends while loading, but an earlier run's record stays for as long as its files.
+        if not (earlier_run := output.holds_earlier_run()):
+            self._recorder.write(checkpoints.found, self._callbacks.handler.callbacks)
         if setup.blueprint.on_gpu:
             gc.freeze()  # See Note [Frozen garbage].
             cleanup.callback(gc.unfreeze)
@@ -286,6 +292,8 @@ class Trainer:
                     restored.step,
                 )
         ranks.on_main(output.discard_overwritten)
+        if earlier_run:
+            self._recorder.write(restored, self._callbacks.handler.callbacks)
         cleanup.callback(self._callbacks.end)
         self._callbacks.handler.lr_scheduler = learning_rate.scheduler
         self._callbacks.begin(

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -183,3 +185,34 @@ def test_an_outage_is_told_apart_from_a_missing_file(cached, tmp_path, monkeypat
     monkeypatch.setattr(repository, "hf_hub_download", hf_hub_download)
     new_trainer("tiny/base", tmp_path / "out")
     assert "has no cached generation_config.json" in caplog.text
+
+
+def failing_download(cause):
+    def download(*_, **__):
+        raise errors.LocalEntryNotFoundError("planted") from cause
+
+    return download
+
+
+@pytest.mark.parametrize("status", [404, 503])
+def test_a_mirrors_plain_404_is_a_missing_file(cached, monkeypatch, status):
+    (cached("main", "1", CHATML) / "generation_config.json").unlink()
+    files = repository.Repository("tiny/base", None, trust_remote_code=False)
+    response = SimpleNamespace(status_code=status, headers={}, request=None)
+    cause = errors.HfHubHTTPError("planted", response=response)
+    monkeypatch.setattr(repository, "hf_hub_download", failing_download(cause))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    with pytest.raises(HorizonError, match="did not answer") if status == 503 else nullcontext():
+        assert "config.json" in files.auxiliary_files
+
+
+def test_a_cached_vision_model_needs_no_answer_about_the_processor_files_that_it_lacks(cached, monkeypatch, caplog):
+    folder = cached("main", "1", CHATML)
+    (folder / "config.json").write_text('{"vision_config": {}}')
+    files = repository.Repository("tiny/base", None, trust_remote_code=False)
+    monkeypatch.setattr(repository, "hf_hub_download", failing_download(ConnectionError()))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    with pytest.raises(HorizonError, match="did not answer"):
+        _ = files.auxiliary_files
+    (folder / "preprocessor_config.json").write_text("{}")
+    assert "preprocessor_config.json" in files.auxiliary_files and "only the cached processor files" in caplog.text

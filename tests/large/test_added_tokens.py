@@ -10,7 +10,6 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer, GenerationConfig
 
 from horizon import Trainer, TrainingArguments, UsageError
-from horizon.checkpoint.merge import merge_adapter
 from horizon.checkpoint.source import Source
 from horizon.cli import main
 from tests.data.conftest import scratch  # noqa: F401
@@ -18,6 +17,7 @@ from tests.data.samples import tokenizer, write_jsonl
 from tests.helpers import logged, tiny_config
 from tests.large.peft_models import assert_same_logits, loaded, small_model, with_adapter
 from tests.large.runs import SETTINGS, assert_same
+from tests.test_cli import horizon
 
 NEW = ["<tool>", "<end>"]
 KNOWN = len(tokenizer())
@@ -62,7 +62,7 @@ def test_add_tokens_train_an_adapter_go_on_from_it_and_merge(tmp_path, tied):
     assert second.evaluate(TEXTS)["eval_loss"] == pytest.approx(expected, rel=1e-6)
     second.train()
     second.save_model()
-    merge_adapter(tmp_path / "second", tmp_path / "merged")
+    assert horizon("merge", str(tmp_path / "second"), str(tmp_path / "merged")) == 0
 
     model, words = loaded(tmp_path / "merged"), AutoTokenizer.from_pretrained(tmp_path / "merged")
     assert (model.config.vocab_size, model.config.tie_word_embeddings) == (KNOWN + 2, tied)

@@ -130,3 +130,9 @@ def test_only_rank_0_writes_and_before_the_first_step(source, tmp_path):
     assert not (tmp_path / NAME).exists()
     trainer.train()
     assert found == [True]
+
+
+def test_counts_for_each_epoch_are_recorded_as_given(source, tmp_path):
+    finished(source, tmp_path, eval_split=2, evals_per_epoch=2, saves_per_epoch=3, load_best_model_at_end=False)
+    args = load_recipe(tmp_path / NAME)
+    assert (args.evals_per_epoch, args.saves_per_epoch) == (2, 3)
