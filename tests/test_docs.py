@@ -73,6 +73,8 @@ def run_horizon(words, page, patch):
         write_recipe(next(iter(examples(page, "yaml")), ""), packing=False)
     # Each further rank would spend ten seconds on imports. tests/dp/test_launch.py starts real ones.
     patch.setattr(horizon.train.trainer, "join", lambda *_: Ranks())
+    if "runs/adapter" in " ".join(words):
+        assert status_of("train", "recipe.yaml", "use_peft=true", "output_dir=runs/adapter") == 0
     if words[0] == "report" and "--help" not in words:
         assert status_of("train", "recipe.yaml", f"output_dir={words[1]}") == 0
     assert status_of(*words) == 0
