@@ -33,7 +33,7 @@ class TokenizerFiles:
         self._files, self._with_images, self._trust_remote_code = files, with_images, trust_remote_code
 
     def changed_to(self, processor: Any) -> dict[str, bytes]:
-        before, after, files = self._resaved, _saved(processor), dict(self._files)
+        before, after, files = self._resaved, saved_files(processor), dict(self._files)
         same_vocabulary = _same(before, after, _BACKEND, "model")
         if not (same_vocabulary and all(_same(before, after, _CONFIG, key) for key in _CLASS_KEYS)):
             stale = _VOCABULARY_FILES if _BACKEND in before and not same_vocabulary else ()
@@ -78,7 +78,7 @@ class TokenizerFiles:
         with tempfile.TemporaryDirectory() as folder:
             write_all(Path(folder), self._files)
             try:
-                return _saved(Repository(folder, None, self._trust_remote_code).read_processor(self._with_images))
+                return saved_files(Repository(folder, None, self._trust_remote_code).read_processor(self._with_images))
             except UsageError:
                 return {}  # The run was given a tokenizer in place of one that does not load.
 
@@ -96,7 +96,8 @@ def write_all(folder: Path, files: Mapping[str, bytes]) -> None:
         (folder / name).write_bytes(content)
 
 
-def _saved(processor: Any) -> dict[str, bytes]:
+def saved_files(processor: Any) -> dict[str, bytes]:
+    """What its `save_pretrained` writes."""
     with tempfile.TemporaryDirectory() as folder:
         try:
             processor.save_pretrained(folder)

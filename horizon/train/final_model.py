@@ -16,6 +16,7 @@ from horizon.checkpoint.ownership import (
     model_files,
 )
 from horizon.checkpoint.repository import INDEX, WEIGHTS
+from horizon.checkpoint.tokenizer_files import saved_files
 from horizon.errors import HorizonError, UsageError
 from horizon.train.loaded import LoadedModel
 from horizon.train.setup import Setup
@@ -99,7 +100,15 @@ def _check_export(setup: Setup, folder: Path, own: set[str], *, merge: bool) -> 
         setup.source.write_small_files(staged, setup.blueprint.layout, setup.data.stop_token_ids, adapters)
 
     others = [TRAINER_STATE, *([ADAPTER_WEIGHTS] if adapters else [WEIGHTS, INDEX])]
-    return check_export(folder, own, write_small_files, others)
+    return check_export(folder, own | _tokenizer_copies(setup, folder), write_small_files, others)
+
+
+def _tokenizer_copies(setup: Setup, folder: Path) -> set[str]:
+    """Scripts often save the run's tokenizer where they save the model. Replacing those files loses nothing."""
+    if setup.source.processor is None or not (folder / "tokenizer_config.json").is_file():
+        return set()
+    saved = saved_files(setup.source.processor).items()
+    return {name for name, content in saved if (folder / name).is_file() and (folder / name).read_bytes() == content}
 
 
 def _explain_adapter(setup: Setup, folder: Path, *, merged: bool) -> None:
