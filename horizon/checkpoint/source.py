@@ -257,8 +257,10 @@ class Source:
         """The frozen weights, which a LoRA checkpoint leaves out and a resumed run loads from the source again.
 
         A config has none: its random weights would differ on another device, so the checkpoint must hold them.
+        The same goes for resized tables, whose new rows a script draws anew each time.
         """
-        return frozenset(layout.entries.keys() - adapters.names if self._has_weights else ())
+        tables = self._file_form(layout).tables(layout) if self._resized else ()
+        return frozenset(layout.entries.keys() - {*adapters.names, *tables} if self._has_weights else ())
 
     def export_bytes(self, layout: Layout) -> int:
         """The size of an export's weights. This also checks the source's headers against the model."""

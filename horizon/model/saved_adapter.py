@@ -79,10 +79,20 @@ class SavedAdapter:
         return all(ours.equal(theirs) for ours, theirs in zip(self.slices(name), self.slices(other), strict=True))
 
     @cached_property
+    def is_trained(self) -> bool:
+        """Whether any B has left the zero at which it starts."""
+        return any(part.any() for name in self.shapes if ".lora_B." in name for part in self.slices(name))
+
+    @cached_property
     def fingerprint(self) -> str:
-        """A digest of its settings and all its values. Checkpoints store it, so it must stay the same."""
-        digest = xxhash.xxh3_128(json.dumps(self.settings, sort_keys=True).encode())
-        for name in sorted(self.shapes):
+        """A digest of its settings and values. Checkpoints store it, so it must stay the same.
+
+        A script that calls `get_peft_model` draws other first values in each process, and peft lists the targets in
+        another order. Neither may keep it from resuming, which replaces those values.
+        """
+        settings = {key: sorted(value) if isinstance(value, list) else value for key, value in self.settings.items()}
+        digest = xxhash.xxh3_128(json.dumps(settings, sort_keys=True).encode())
+        for name in sorted(self.shapes) if self.is_trained else ():
             for part in self.slices(name):
                 digest.update(bytes_of(part))
         return digest.hexdigest()
