@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +11,9 @@ import torch
 from transformers import PreTrainedModel
 
 from horizon.errors import UsageError
+from horizon.model.lora import PEFT_KEYS
 from horizon.store import Store
 
-_KEYS = {
-    "r": "lora_r",
-    "lora_alpha": "lora_alpha",
-    "lora_dropout": "lora_dropout",
-    "use_rslora": "use_rslora",
-    "target_modules": "lora_target_modules",
-    "target_parameters": "lora_target_parameters",
-    "modules_to_save": "lora_modules_to_save",
-}
 _NO_EFFECT = ("auto_mapping", "base_model_name_or_path", "fan_in_fan_out", "peft_version", "revision", "runtime_config")
 
 
@@ -29,10 +22,11 @@ def lora_settings(config: Any) -> dict[str, Any]:
     if type(config) is not peft.LoraConfig:
         raise UsageError(f"Horizon does not offer {type(config).__name__}: pass a LoraConfig as peft_config")
     plain = peft.LoraConfig(task_type=config.task_type and "CAUSAL_LM")
-    for name in (field.name for field in dataclasses.fields(plain) if field.name not in (*_KEYS, *_NO_EFFECT)):
+    free = *PEFT_KEYS.values(), *_NO_EFFECT
+    for name in (field.name for field in dataclasses.fields(plain) if field.name not in free):
         if (value := getattr(config, name)) != getattr(plain, name):
             raise UsageError(f"Horizon does not offer LoRA with {name}={value!r}: remove it from peft_config")
-    values = {key: getattr(config, name) for name, key in _KEYS.items() if getattr(config, name) is not None}
+    values = {key: getattr(config, name) for key, name in PEFT_KEYS.items() if getattr(config, name) is not None}
     return {"use_peft": True} | {key: sorted(item) if isinstance(item, set) else item for key, item in values.items()}
 
 
@@ -44,6 +38,12 @@ def take_apart(model: peft.PeftModel, folder: Path) -> PreTrainedModel:
         raise UsageError("The adapter is frozen, so there is nothing to train: load it with is_trainable=True")
     if others := [name for name, p in model.named_parameters() if p.requires_grad and ".default" not in name]:
         raise UsageError(f"{others[0]} is set to train beside the adapter: name its module in modules_to_save")
+    if frozen := [name for name, p in model.named_parameters() if not p.requires_grad and ".default" in name]:
+        raise UsageError(
+            f"{frozen[0]} is frozen, but Horizon trains the whole adapter: unfreeze it, or leave it out of the adapter"
+        )
+    if any(module.merged for module in model.modules() if isinstance(module, peft.tuners.lora.LoraLayer)):
+        raise UsageError("The adapter is merged into its base, where it cannot train: call unmerge_adapter() first")
     model.save_pretrained(str(folder), save_embedding_layers=False)
     shared = {id(parameter): torch.nn.Parameter(parameter.data) for parameter in model.parameters()}
     base = copy.deepcopy(model, shared).unload()
@@ -55,6 +55,15 @@ def take_apart(model: peft.PeftModel, folder: Path) -> PreTrainedModel:
 def copy_weights(store: Store, model: torch.nn.Module) -> None:
     """Into each parameter of the `model` that has trained in the `store`."""
     inner = model.get_base_model() if isinstance(model, peft.PeftModel) else model
-    for name, parameter in inner.named_parameters():
+    for path, parameter in inner.named_parameters():
+        name = path.replace(".modules_to_save.default", "")  # See Note [Saved modules].
         if parameter.requires_grad and store.layout.entries[name].spec.trainable:
             parameter.copy_(store.master(name))
+
+
+def add_stop_tokens(model: Any, stop_token_ids: Iterable[int]) -> None:
+    """So that `generate` and `save_pretrained` end a reply where the rows did."""
+    listed = model.generation_config.eos_token_id
+    known = [] if listed is None else [listed] if isinstance(listed, int) else list(listed)
+    if added := [token for token in stop_token_ids if token not in known]:
+        model.generation_config.eos_token_id = known + added

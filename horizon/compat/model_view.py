@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from horizon.errors import UsageError
 from horizon.train.trainer import Trainer
 
 
@@ -18,8 +19,18 @@ class ModelView:
         self.config = copy.deepcopy(trainer._setup.source.config)
         """A copy. Changing it changes neither the run nor its exports."""
 
-    def save_pretrained(self, save_directory: str | os.PathLike, *, safe_serialization: bool = True) -> None:
+    def save_pretrained(
+        self, save_directory: str | os.PathLike, *, safe_serialization: bool = True, max_shard_size: Any = None
+    ) -> None:
+        """The options change nothing: the files are always safetensors, in Horizon's shards."""
         self._trainer._save_model(save_directory)
+
+    def merge_and_unload(self) -> "ModelView":
+        """As in peft, what is saved from now on is the merged model. The merging itself happens then."""
+        if self._blueprint.adapters is None:
+            raise UsageError("There is no adapter to merge: pass peft_config, or remove merge_and_unload()")
+        self._trainer.args.lora_merge = True
+        return self
 
     def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
         """Copies in fp32, one at a time."""
@@ -44,5 +55,5 @@ class ModelView:
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(
             f"trainer.model has no {name}, as Horizon keeps no whole model in memory: call trainer.save_model() and "
-            "load that folder. For merged weights, set lora_merge=True"
+            "load that folder"
         )

@@ -15,7 +15,8 @@ from horizon.errors import UsageError
 logger = logging.getLogger(__name__)
 
 _IMAGE_COLUMNS = {"image", "images"}
-_PREFERRED_COLUMNS = {"input_ids", "messages", "conversations", *_IMAGE_COLUMNS}
+_RIVALS_OF_TEXT = {"messages", "conversations", "conversation", "prompt", "instruction"}
+"""With these, Horizon may find another shape in a row that also has a text."""
 
 
 def for_each_set(change: Callable[[Any], Any], dataset: Any) -> Any:
@@ -30,6 +31,19 @@ def skips_preparation(args: Any) -> bool:
     return bool((json.loads(options) if isinstance(options, str) else options).get("skip_prepare_dataset"))
 
 
+def with_text_first(dataset: Any, args: TrainingArguments) -> Any:
+    """Where TRL trains on the text, without the columns that Horizon would read instead, such as Alpaca's."""
+    if not isinstance(dataset, datasets.Dataset | datasets.IterableDataset | list):
+        return dataset
+    columns = _columns(dataset)
+    rivals = {name for name in columns - {args.dataset_text_field} if name.strip().lower() in _RIVALS_OF_TEXT}
+    if not rivals or args.dataset_text_field not in columns or _preferred_column(dataset):
+        return dataset
+    if isinstance(dataset, list):
+        return [{name: value for name, value in row.items() if name not in rivals} for row in dataset]
+    return dataset.remove_columns(sorted(rivals))
+
+
 def formatted(dataset: Any, formatting_func: Callable[[dict], str], args: TrainingArguments) -> Any:
     """The function's texts, unless the rows have a shape that TRL prefers to them."""
     columns = _columns(dataset)
@@ -38,11 +52,11 @@ def formatted(dataset: Any, formatting_func: Callable[[dict], str], args: Traini
             "formatting_func gives one text, so the loss cannot be on the completion only: "
             "remove it, or map the data set to a text column yourself"
         )
-    if read := sorted(columns & _PREFERRED_COLUMNS) or ({"prompt", "completion"} <= columns and ["completion"]):
+    if read := _preferred_column(dataset):
         logger.warning(
             "formatting_func has no effect, as in TRL, since the rows have `%s`. "
             "To train on its text, map the data set to that text alone.",
-            read[0],
+            read,
         )
         return dataset
 
@@ -70,6 +84,17 @@ def tokenised(dataset: Any, args: TrainingArguments, source: Source, *, keep_col
     return datasets.Dataset.from_list(
         [{**(row.columns if keep_columns else {}), "input_ids": row.input_ids, "labels": row.labels} for row in rows]
     )
+
+
+def _preferred_column(dataset: Any) -> str | None:
+    """One that TRL reads in place of the text. It reads `conversations` only in ShareGPT's form."""
+    row = next(iter(dataset), {})
+    if found := sorted(row.keys() & {"input_ids", *_IMAGE_COLUMNS}):
+        return found[0]
+    for name, key in (("messages", "role"), ("conversations", "from")):
+        if isinstance(turns := row.get(name), list) and turns and isinstance(turns[0], Mapping) and key in turns[0]:
+            return name
+    return "completion" if {"prompt", "completion"} <= row.keys() else None
 
 
 def _columns(dataset: Any) -> set[str]:

@@ -21,9 +21,11 @@ from horizon.compat import lora, rows
 from horizon.compat.configs import DPOConfig, SFTConfig
 from horizon.compat.model_view import ModelView
 from horizon.config import TrainingArguments
+from horizon.config.arguments import hub_settings
 from horizon.config.tools.shared import UNQUANTISED
 from horizon.dp.launch import launched
 from horizon.errors import UsageError
+from horizon.model.saved_adapter import starting_adapter
 from horizon.train.console import setup_logging
 from horizon.train.given_arguments import GivenArguments
 from horizon.train.hub import write_model_card
@@ -34,12 +36,21 @@ logger = logging.getLogger(__name__)
 _TRL_DEFAULTS = {"max_length": 1024, "assistant_only_loss": False}
 """For transformers' `TrainingArguments`, which has no such fields."""
 _TRL_HOOKS = ("_compute_loss", "_prepare_dataset", "compute_ref_log_probs", "concatenated_forward", "dpo_loss")
+_CALLED_BY_THEIR_LOOP = ("evaluate", "log", "save_model")
+"""Horizon's trainers have these too, but only for the script to call."""
+_FIXED_MEMBERS = ("model", "train_dataset", "eval_dataset", "data_collator", "optimizer", "lr_scheduler")
+"""transformers reads these when training starts, and Horizon when the trainer is built."""
 
 
 class _ScriptTrainer(Trainer):
     """What TRL's trainers have in common, beyond Horizon's own."""
 
     log_metrics = trainer_pt_utils.log_metrics
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIXED_MEMBERS and "_callbacks" in vars(self):
+            raise UsageError(f"Setting trainer.{name} would have no effect: prepare it first, and build a new trainer")
+        super().__setattr__(name, value)
 
     @functools.cached_property
     def model(self) -> ModelView:
@@ -57,8 +68,15 @@ class _ScriptTrainer(Trainer):
             wait_for_everyone=self._wait_for_everyone,
         )
 
+    @property
+    def hub_model_id(self) -> str:
+        return hub_settings(self.args).get("hub_model_id") or Path(self.args.output_dir).resolve().name
+
     def is_world_process_zero(self) -> bool:
         return self._ranks.is_main
+
+    def end(self) -> None:
+        """transformers leaves its process group here. Horizon's ranks end with the trainer, which can still save."""
 
     def save_metrics(self, split: str, metrics: dict[str, float], combined: bool = True) -> None:
         """Write `SPLIT_results.json` in `output_dir`, and add to `all_results.json`, as transformers does."""
@@ -104,6 +122,7 @@ class _ScriptTrainer(Trainer):
         model = self._passed_model()
         if model is not None and self.args.use_peft == isinstance(model, peft.PeftModel) and not self.args.added_tokens:
             lora.copy_weights(self._load().store, model)
+            lora.add_stop_tokens(model, self._setup.data.stop_token_ids)
         else:
             super()._after_training()
 
@@ -113,7 +132,7 @@ class _ScriptTrainer(Trainer):
 
 
 class SFTTrainer(_ScriptTrainer):
-    """TRL's `SFTTrainer`. docs/moving.md says what differs."""
+    """TRL's `SFTTrainer`. docs/scripts.md says what differs."""
 
     def __init__(
         self,
@@ -143,7 +162,9 @@ class SFTTrainer(_ScriptTrainer):
         def prepare(dataset: Any) -> Any:
             if rows.skips_preparation(args):
                 return dataset
-            if formatting_func is not None:
+            if formatting_func is None:
+                dataset = rows.with_text_first(dataset, arguments.args)
+            else:
                 dataset = rows.formatted(dataset, formatting_func, arguments.args)
             if data_collator is None:
                 return dataset
@@ -180,11 +201,8 @@ class DPOTrainer(_ScriptTrainer):
         _check_extras(optimizers, compute_metrics, quantization_config)
         self.train_dataset, self.eval_dataset, self.processing_class = train_dataset, eval_dataset, processing_class
         args = DPOConfig(f"{_short_name(model)}-DPO") if args is None else args
-        adapted = isinstance(model, peft.PeftModel) and any(
-            parameter.any() for name, parameter in model.named_parameters() if "lora_B" in name
-        )
         source, model, arguments = self._read_arguments(model, args, peft_config, {"stage": "dpo"})
-        if ref_model is not None and (adapted or not _is_copy(ref_model, model, source, arguments.args)):
+        if ref_model is not None and not _is_copy(ref_model, model, source, arguments.args):
             raise UsageError(
                 "Horizon does not offer a reference other than the starting model, and ref_model differs from it: "
                 "leave ref_model out"
@@ -205,6 +223,9 @@ def _check_subclass(kind: type) -> None:
             f"{kind.__name__} overrides {unused[0]}, which Horizon never calls: use a callback, "
             "or pass compute_loss to horizon.Trainer"
         )
+    for name in _CALLED_BY_THEIR_LOOP:
+        if getattr(kind, name) not in (getattr(Trainer, name), getattr(SFTTrainer, name)):
+            logger.warning("%s overrides %s, which Horizon's loop does not call: use a callback.", kind.__name__, name)
 
 
 def _check_extras(optimizers: Iterable[Any], compute_metrics: Any, quantization_config: Any) -> None:
@@ -231,6 +252,8 @@ def _with_mean_router_loss(args: TrainingArguments, config: Any) -> TrainingArgu
 
 def _is_copy(reference: Any, model: Any, source: Source, args: TrainingArguments) -> bool:
     """Two models in memory are compared whole. Files are sampled, which finds any difference that training makes."""
+    if (adapter := starting_adapter(args)) and adapter.is_trained:
+        return False
     if isinstance(reference, PreTrainedModel) and isinstance(model, PreTrainedModel):
         ours, theirs = model.state_dict(), reference.state_dict()
         return ours.keys() == theirs.keys() and all(ours[key].equal(theirs[key].to(ours[key])) for key in ours)

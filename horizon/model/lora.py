@@ -30,7 +30,7 @@ from horizon.model.token_tables import token_tables
 
 logger = logging.getLogger(__name__)
 
-_PEFT_KEYS = {
+PEFT_KEYS = {
     "lora_r": "r",
     "lora_alpha": "lora_alpha",
     "lora_dropout": "lora_dropout",
@@ -39,6 +39,7 @@ _PEFT_KEYS = {
     "lora_target_parameters": "target_parameters",
     "lora_modules_to_save": "modules_to_save",
 }
+"""For each of Horizon's keys, its name in a `LoraConfig`."""
 _FUSED_NAMES = {
     **dict.fromkeys(("gate_proj", "up_proj", "w1", "w3"), "gate_up_proj"),
     **dict.fromkeys(("down_proj", "w2"), "down_proj"),
@@ -53,7 +54,7 @@ class Lora:
     def __init__(self, args: TrainingArguments, *, new_tokens: bool) -> None:
         self._args, self._new_tokens = args, new_tokens
         self.start = starting_adapter(args)
-        self._asked = {name: getattr(args, key) for key, name in _PEFT_KEYS.items()}
+        self._asked = {name: getattr(args, key) for key, name in PEFT_KEYS.items()}
         self._asked |= {name: self._asked[name] or None for name in ("target_parameters", "modules_to_save")}
         # peft takes "all-linear" only as a string, and any other string as a regular expression.
         if pattern := "all-linear" if args.lora_target_modules == ["all-linear"] else lora_target_pattern(args):
@@ -89,9 +90,9 @@ class Lora:
         """Recipes that were converted from other tools state those tools' defaults, so this is no refusal."""
         if not self.start:
             return
-        config, given = adapted.peft_config[ADAPTER], self._args.model_fields_set & _PEFT_KEYS.keys()
+        config, given = adapted.peft_config[ADAPTER], self._args.model_fields_set & PEFT_KEYS.keys()
         differing = {
-            key for key in given if _plain(self._asked[_PEFT_KEYS[key]]) != _plain(getattr(config, _PEFT_KEYS[key]))
+            key for key in given if _plain(self._asked[PEFT_KEYS[key]]) != _plain(getattr(config, PEFT_KEYS[key]))
         }
         # Names can be written in many ways, so what they match decides.
         saved = saved_modules(adapted)
@@ -100,12 +101,12 @@ class Lora:
             extra = {name for name in saved if not is_named(name, names)}
             differing -= {"lora_modules_to_save"} if extra <= token_tables(adapted).keys() else set()
         if targets := differing & {"lora_target_modules", "lora_target_parameters"}:
-            settings = self._settings | {_PEFT_KEYS[key]: self._asked[_PEFT_KEYS[key]] for key in targets}
+            settings = self._settings | {PEFT_KEYS[key]: self._asked[PEFT_KEYS[key]] for key in targets}
             differing -= targets if _matches(build_plain(), settings) == adapted_layers(adapted).keys() else set()
         for key in sorted(differing):
             logger.warning(
                 "%s is %s, but the adapter has %s, which is used. To change it, merge the adapter and start a new one.",
-                *(key, getattr(self._args, key), str(_plain(getattr(config, _PEFT_KEYS[key])))[:200]),
+                *(key, getattr(self._args, key), str(_plain(getattr(config, PEFT_KEYS[key])))[:200]),
             )
 
     def _settle_tables(self, model: PreTrainedModel, tables: dict[str, nn.Module], config: Any) -> None:

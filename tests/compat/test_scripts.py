@@ -11,6 +11,7 @@ import torch
 import transformers
 import trl
 from datasets import Dataset, DatasetDict
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq2Seq, HfArgumentParser
 
 import horizon
@@ -56,10 +57,16 @@ def sft_script(library, rows=CHATS, formatting_func=None, collate=False, **setti
     return finish(trainer)
 
 
-def lora_script(library):
-    torch.manual_seed(0)
-    config = peft.LoraConfig(r=3, lora_alpha=5, use_rslora=True, target_modules="all-linear", task_type="CAUSAL_LM")
-    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained("base"), config)
+def adapted(seed=0, size=None, **settings):
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_pretrained("base")
+    model.resize_token_embeddings(size, mean_resizing=False)
+    settings = {"r": 3, "lora_alpha": 5, "use_rslora": True, "target_modules": "all-linear"} | settings
+    return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **settings))
+
+
+def lora_script(library, **settings):
+    model = adapted(**settings)
     data = Dataset.from_list(CHATS)
     trainer = library.SFTTrainer(model, library.SFTConfig(library.__name__, **SETTINGS), None, data, data)
     finish(trainer)
@@ -84,7 +91,8 @@ def finish(trainer):
     trainer.save_state()
     trainer.evaluate()
     trainer.save_model()
-    trainer.accelerator.print("Done.")
+    trainer.accelerator.print("Done.", trainer.hub_model_id)
+    trainer.end()
     return trainer
 
 
@@ -117,8 +125,11 @@ def assert_same_training(ours, theirs):
         {},
         {"rows": QUESTIONS, "formatting_func": as_text, "max_length": 24, "weight_decay": 0.1, "warmup_steps": 1},
         {"rows": [{"prompt": row["question"], "completion": row["answer"]} for row in QUESTIONS], "collate": True},
+        {"rows": [{"instruction": row["question"], "output": "no", "text": as_text(row)} for row in QUESTIONS]},
+        {"rows": [{"conversations": [user("Hi"), assistant("no")], "text": as_text(row)} for row in QUESTIONS]},
+        {"rows": [row | {"conversations": [user("Hi")]} for row in QUESTIONS], "formatting_func": as_text},
     ],
-    ids=["chats", "formatting_func", "collator"],
+    ids=["chats", "formatting_func", "collator", "text beside alpaca", "text beside turns", "formatted turns"],
 )
 def test_an_sft_script_gives_trls_losses_and_weights(base, options):
     ours, theirs = sft_script(horizon, **options), sft_script(trl, **options)
@@ -140,10 +151,72 @@ def test_token_accuracy_is_trls(base):
     assert_same_logs(ours, theirs, ["mean_token_accuracy"])
 
 
-def test_a_lora_script_gives_trls_losses_and_weights(base):
-    assert_same_logs(lora_script(horizon), lora_script(trl), ["loss", "grad_norm", "eval_loss"])
+@pytest.mark.parametrize("saved", [None, ["lm_head", "1.mlp"]], ids=str)
+def test_a_lora_script_gives_trls_losses_and_weights(base, saved):
+    ours, theirs = (lora_script(library, modules_to_save=saved) for library in (horizon, trl))
+    assert_same_logs(ours, theirs, ["loss", "grad_norm", "eval_loss"])
     assert_same_training("horizon", "trl")
     assert_same_training("horizon-own", "trl")
+
+
+@pytest.mark.parametrize("saved", [None, ["lm_head"]], ids=str)
+def test_a_script_resumes_although_it_draws_another_adapter_and_other_new_rows(base, saved):
+    for seed, resume in enumerate([None, "0/checkpoint-2"]):
+        model = adapted(seed, 280, modules_to_save=saved)
+        # peft keeps them in a set, whose order differs from process to process.
+        model.peft_config["default"].target_modules = sorted(model.peft_config["default"].target_modules, reverse=seed)
+        args = SFTConfig(str(seed), **SETTINGS | {"save_strategy": "steps", "save_steps": 2})
+        trainer = SFTTrainer(model, args, train_dataset=CHATS)
+        trainer.train(resume)
+        trainer.save_model()
+    torch.testing.assert_close(*(load_file(f"{seed}/adapter_model.safetensors") for seed in "01"), rtol=0, atol=0)
+
+
+def test_an_adapter_that_peft_would_train_otherwise_is_refused(base):
+    model = adapted()
+    model.merge_adapter()
+    with pytest.raises(UsageError, match="unmerge_adapter"):
+        SFTTrainer(model, train_dataset=CHATS)
+    model.unmerge_adapter()
+    model.base_model.model.model.layers[1].requires_grad_(False)
+    with pytest.raises(UsageError, match=r"layers\.1\..* is frozen"):
+        SFTTrainer(model, train_dataset=CHATS)
+
+
+def test_the_base_is_no_reference_for_a_trained_adapter(base):
+    adapted(init_lora_weights=False).save_pretrained("adapter")
+    with pytest.raises(UsageError, match="ref_model differs"):
+        DPOTrainer(base, base, DPOConfig(adapter_name_or_path="adapter", **SETTINGS), train_dataset=PAIRS)
+    DPOTrainer(adapted(), base, DPOConfig(**SETTINGS), train_dataset=PAIRS).close()
+
+
+def test_a_model_that_was_passed_in_stops_where_a_reply_ends(base):
+    model, words = AutoModelForCausalLM.from_pretrained(base), AutoTokenizer.from_pretrained(base)
+    before = model.generation_config.eos_token_id
+    SFTTrainer(model, SFTConfig("out", max_steps=1, **SETTINGS), train_dataset=CHATS).train()
+    assert model.generation_config.eos_token_id == [before, words.convert_tokens_to_ids("<|im_end|>")]
+
+
+def test_the_tokenizer_may_be_saved_before_the_model_but_no_other_is_replaced(base):
+    words = AutoTokenizer.from_pretrained(base)
+    trainer = SFTTrainer(base, SFTConfig("out", **SETTINGS), train_dataset=CHATS, processing_class=words)
+    words.save_pretrained("final")
+    trainer.save_model("final")
+    assert AutoTokenizer.from_pretrained("final").chat_template == words.chat_template
+    tokenizer(eos="<end>").save_pretrained("other")
+    with pytest.raises(UsageError, match="did not write"):
+        trainer.save_model("other")
+
+
+def test_a_change_that_the_loop_would_miss_is_not_silent(base, caplog):
+    class OwnLog(SFTTrainer):
+        def log(self, logs, start_time=None):
+            super().log(logs | {"own": 1})
+
+    trainer = OwnLog(base, SFTConfig("out", **SETTINGS), train_dataset=CHATS)
+    assert caplog.text.count("overrides") == caplog.text.count("OwnLog overrides log") == 1
+    with pytest.raises(UsageError, match="train_dataset would have no effect"):
+        trainer.train_dataset = CHATS[:4]
 
 
 @pytest.mark.parametrize(
@@ -176,7 +249,10 @@ def test_peft_config_is_the_adapter_that_is_saved(base, capsys):
     for name in ("r", "lora_alpha", "lora_dropout", "target_modules", "modules_to_save", "use_rslora"):
         assert getattr(saved, name) == getattr(config, name), name
     with pytest.raises(AttributeError, match="save_model"):
-        trainer.model.merge_and_unload()
+        trainer.model.generate()
+    trainer.model.merge_and_unload().save_pretrained("merged", max_shard_size="2GB")
+    assert not Path("merged/adapter_config.json").exists()
+    assert_same_training("merged", "adapter")
 
 
 @pytest.mark.parametrize("name", ["SFTConfig", "DPOConfig"])
