@@ -36,7 +36,7 @@ def with_text_first(dataset: Any, args: TrainingArguments) -> Any:
     if not isinstance(dataset, datasets.Dataset | datasets.IterableDataset | list):
         return dataset
     columns = _columns(dataset)
-    rivals = {name for name in columns - {args.dataset_text_field} if name.strip().lower() in _RIVALS_OF_TEXT}
+    rivals = {name for name in columns - {args.dataset_text_field} if str(name).strip().lower() in _RIVALS_OF_TEXT}
     if not rivals or args.dataset_text_field not in columns or _preferred_column(dataset):
         return dataset
     if isinstance(dataset, list):
@@ -88,7 +88,7 @@ def tokenised(dataset: Any, args: TrainingArguments, source: Source, *, keep_col
 
 def _preferred_column(dataset: Any) -> str | None:
     """One that TRL reads in place of the text. It reads `conversations` only in ShareGPT's form."""
-    row = next(iter(dataset), {})
+    row: Mapping[str, Any] = next(iter(dataset), {})
     if found := sorted(row.keys() & {"input_ids", *_IMAGE_COLUMNS}):
         return found[0]
     for name, key in (("messages", "role"), ("conversations", "from")):

@@ -104,6 +104,7 @@ class _ScriptTrainer(Trainer):
         setup_logging()
         _check_subclass(type(self))
         self._passed_model = weakref.ref(model) if isinstance(model, torch.nn.Module) else lambda: None
+        self._trainable_as_passed = _trainable_names(model)
         if isinstance(model, peft.PeftModel):
             if peft_config is not None:
                 raise UsageError("The model has an adapter already: remove peft_config, or merge that adapter first")
@@ -116,6 +117,12 @@ class _ScriptTrainer(Trainer):
         source = Source(model, arguments.args, self.processing_class)
         arguments.args = _with_mean_router_loss(arguments.args, source.config)
         return source, model, arguments
+
+    def _check_args(self) -> None:
+        model = self._passed_model()
+        if model is not None and (changed := sorted(_trainable_names(model) ^ self._trainable_as_passed)):
+            raise UsageError(f"{changed[0]} was frozen or unfrozen after the trainer copied the model: do that before")
+        super()._check_args()
 
     def _after_training(self) -> None:
         """TRL trains the very model that it is given, and scripts go on to use that."""
@@ -213,6 +220,11 @@ class DPOTrainer(_ScriptTrainer):
 
 def _short_name(model: Any) -> str:
     return Path(model if isinstance(model, str | os.PathLike) else getattr(model, "name_or_path", "")).name
+
+
+def _trainable_names(model: Any) -> set[str]:
+    parameters = model.named_parameters() if isinstance(model, torch.nn.Module) else ()
+    return {name for name, parameter in parameters if parameter.requires_grad}
 
 
 def _check_subclass(kind: type) -> None:

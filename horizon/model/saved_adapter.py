@@ -119,14 +119,7 @@ class SavedAdapter:
 
 
 def starting_adapter(args: TrainingArguments) -> SavedAdapter | None:
-    if args.adapter_name_or_path is None:
-        return None
-    if not args.use_peft:
-        raise UsageError(
-            "adapter_name_or_path is set, but LoRA is off: set use_peft: true, "
-            "or merge the adapter with `horizon merge` and fine-tune the result"
-        )
-    return SavedAdapter(args.adapter_name_or_path)
+    return None if args.adapter_name_or_path is None else SavedAdapter(args.adapter_name_or_path)
 
 
 def _locate(name: str) -> Path:
