@@ -18,6 +18,8 @@ def check_config(config: PreTrainedConfig) -> None:
 
 def check_model(skeleton: PreTrainedModel, model: PreTrainedModel) -> None:
     state, expected = model.state_dict(), skeleton.state_dict()
+    if any(".base_layer." in name for name in state):
+        raise UsageError("the model has peft's layers inside: pass the PeftModel to SFTTrainer, or a plain model")
     _check_shapes(skeleton, {name: tuple(tensor.shape) for name, tensor in state.items()})
     if differing := sorted(state.keys() ^ expected.keys()):
         raise UsageError(

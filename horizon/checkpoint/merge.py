@@ -55,7 +55,7 @@ def merge_adapter(
         list_files(folder, (name for name in names if (folder / name).exists()))
     except OSError as error:
         raise HorizonError(f"could not write the model to {folder}: {error.strerror or error}") from error
-    logger.info("Saved the merged model in %s.", folder)
+    logger.info("Merged the adapter into %s, and saved the model in %s.", name, folder)
 
 
 def _base_of(adapter: SavedAdapter, trust_remote_code: bool) -> tuple[str, str | None]:

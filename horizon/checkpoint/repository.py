@@ -46,7 +46,10 @@ class Repository:
             self.folder = self._find_on_hub()
             self._revision = self.folder.name
         elif not (self.folder / "config.json").is_file():
-            raise UsageError(f"the folder {name!r} has no config.json: give the folder of a whole Hugging Face model")
+            fix = "give the folder of a whole Hugging Face model"
+            if (self.folder / "adapter_config.json").is_file():
+                fix = "it is an adapter, so give its base as the model and this folder as adapter_name_or_path"
+            raise UsageError(f"the folder {name!r} has no config.json: {fix}")
 
     def _find_on_hub(self) -> Path:
         subject = f"the model {self.name!r}"

@@ -186,6 +186,11 @@ class Adapters:
         listed = start.settings.get("modules_to_save", ())
         optional = {name for name in tables if not is_named(name.rpartition(".")[0], listed)}
         if missing := sorted(expected.keys() - start.shapes.keys() - optional):
+            if missing[0].replace("language_model.", "") in start.shapes:
+                raise UsageError(
+                    f"the adapter {start.name!r} is for the language model alone, as AutoModelForCausalLM loads it: "
+                    f"save that model with save_pretrained, and use it as the base"
+                )
             raise refusal(f"lacks {missing[0]}")
         for name, shape in start.shapes.items():
             if name not in expected:

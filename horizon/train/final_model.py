@@ -114,6 +114,14 @@ def _tokenizer_copies(setup: Setup, folder: Path) -> set[str]:
 def _explain_adapter(setup: Setup, folder: Path, *, merged: bool) -> None:
     if merged:
         logger.info("The adapter is in %s.", folder)
+    # That model is not deleted, since it may be the only copy of the adapter's base.
+    base = setup.source.folder or Path(setup.source.config.name_or_path)
+    if (folder / "config.json").exists() and base.resolve() != folder.resolve():
+        logger.warning(
+            "%s also holds a whole model, on which transformers' from_pretrained would put the adapter. Unless that "
+            "is the adapter's base, move its config.json and weights away, or load the adapter with peft.",
+            folder,
+        )
     if (folder / "generation_config.json").exists() and (stop_token_ids := setup.data.stop_token_ids):
         logger.info(
             "A reply ends at token %s. Neither peft nor transformers reads stop tokens from beside an adapter, so pass "

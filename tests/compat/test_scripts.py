@@ -213,10 +213,22 @@ def test_a_change_that_the_loop_would_miss_is_not_silent(base, caplog):
         def log(self, logs, start_time=None):
             super().log(logs | {"own": 1})
 
-    trainer = OwnLog(base, SFTConfig("out", **SETTINGS), train_dataset=CHATS)
+    model = AutoModelForCausalLM.from_pretrained(base)
+    trainer = OwnLog(model, SFTConfig("out", **SETTINGS), train_dataset=CHATS)
     assert caplog.text.count("overrides") == caplog.text.count("OwnLog overrides log") == 1
     with pytest.raises(UsageError, match="train_dataset would have no effect"):
         trainer.train_dataset = CHATS[:4]
+    model.lm_head.requires_grad_(False)
+    with pytest.raises(UsageError, match="frozen or unfrozen after"):
+        trainer.train()
+
+
+def test_an_adapter_in_the_place_of_a_model_is_told_from_one(base):
+    model = adapted()
+    model.save_pretrained("adapter")
+    for given, message in [("adapter", "as adapter_name_or_path"), (model.get_base_model(), "pass the PeftModel")]:
+        with pytest.raises(UsageError, match=message):
+            SFTTrainer(given, SFTConfig("out", **SETTINGS), train_dataset=CHATS)
 
 
 @pytest.mark.parametrize(

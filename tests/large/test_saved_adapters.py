@@ -7,6 +7,7 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from horizon import Trainer, TrainingArguments, UsageError
 from horizon.checkpoint.merge import merge_adapter
@@ -160,8 +161,29 @@ def test_experts_in_the_arrangement_of_another_peft_are_refused(tmp_path):
         going_on(tmp_path)
 
 
+def test_an_adapter_of_the_language_model_alone_is_merged_as_the_refusal_says(tmp_path):
+    small_model("qwen3_5").save_pretrained(tmp_path / "base")
+    (text := AutoModelForCausalLM.from_pretrained(tmp_path / "base")).save_pretrained(tmp_path / "text")
+    model = peft.get_peft_model(text, peft.LoraConfig(target_modules=["down_proj"], init_lora_weights=False))
+    model.save_pretrained(tmp_path / "adapter")
+    with pytest.raises(UsageError, match="language model alone"):
+        merge_adapter(tmp_path / "adapter", tmp_path / "merged")
+    merge_adapter(tmp_path / "adapter", tmp_path / "merged", tmp_path / "text")
+    assert_same_logits(loaded(tmp_path / "merged"), model)
+
+
+def test_an_adapter_that_is_saved_beside_another_model_draws_a_warning(saved, caplog, trainers):
+    trainers.append(trainer := going_on(saved))
+    for name in ("out", "base"):
+        trainer.save_model(saved / name)
+    assert "also holds a whole model" not in caplog.text
+    merge_adapter(saved / "adapter", saved / "merged")
+    trainer.save_model(saved / "merged")
+    assert "also holds a whole model" in caplog.text and (saved / "merged/model.safetensors").exists()
+
+
 def test_damaged_and_missing_adapters_are_refused(saved):
-    with pytest.raises(UsageError, match="LoRA is off"):
+    with pytest.raises(UsageError, match="needs LoRA"):
         going_on(saved, use_peft=False)
     with pytest.raises(UsageError, match="neither a folder nor a valid Hub id"):
         going_on(saved, adapter_name_or_path=saved / "absent")
