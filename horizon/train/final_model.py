@@ -16,6 +16,7 @@ from horizon.checkpoint.ownership import (
     model_files,
 )
 from horizon.checkpoint.repository import INDEX, WEIGHTS
+from horizon.checkpoint.tokenizer_files import saved_files
 from horizon.errors import HorizonError, UsageError
 from horizon.train.loaded import LoadedModel
 from horizon.train.setup import Setup
@@ -99,12 +100,28 @@ def _check_export(setup: Setup, folder: Path, own: set[str], *, merge: bool) -> 
         setup.source.write_small_files(staged, setup.blueprint.layout, setup.data.stop_token_ids, adapters)
 
     others = [TRAINER_STATE, *([ADAPTER_WEIGHTS] if adapters else [WEIGHTS, INDEX])]
-    return check_export(folder, own, write_small_files, others)
+    return check_export(folder, own | _tokenizer_copies(setup, folder), write_small_files, others)
+
+
+def _tokenizer_copies(setup: Setup, folder: Path) -> set[str]:
+    """Scripts often save the run's tokenizer where they save the model. Replacing those files loses nothing."""
+    if setup.source.processor is None or not (folder / "tokenizer_config.json").is_file():
+        return set()
+    saved = saved_files(setup.source.processor).items()
+    return {name for name, content in saved if (folder / name).is_file() and (folder / name).read_bytes() == content}
 
 
 def _explain_adapter(setup: Setup, folder: Path, *, merged: bool) -> None:
     if merged:
         logger.info("The adapter is in %s.", folder)
+    # That model is not deleted, since it may be the only copy of the adapter's base.
+    base = setup.source.folder or Path(setup.source.config.name_or_path)
+    if (folder / "config.json").exists() and base.resolve() != folder.resolve():
+        logger.warning(
+            "%s also holds a whole model, on which transformers' from_pretrained would put the adapter. Unless that "
+            "is the adapter's base, move its config.json and weights away, or load the adapter with peft.",
+            folder,
+        )
     if (folder / "generation_config.json").exists() and (stop_token_ids := setup.data.stop_token_ids):
         logger.info(
             "A reply ends at token %s. Neither peft nor transformers reads stop tokens from beside an adapter, so pass "
