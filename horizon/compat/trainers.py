@@ -131,7 +131,7 @@ class _ScriptTrainer(Trainer):
             lora.copy_weights(self._load().store, model)
             lora.add_stop_tokens(model, self._setup.data.stop_token_ids)
         else:
-            super()._after_training()
+            self._warn_of_old_weights()
 
     def _wait_for_everyone(self) -> None:
         self._call_on_followers("_meet")

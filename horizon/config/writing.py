@@ -64,7 +64,8 @@ def resolved_settings(args: TrainingArguments) -> dict[str, Any]:
     # A blank is left out, unless it turns a default off.
     blank = {key for key, value in values.items() if value in ([], {}) or value is fields[key].default is None}
     idle = {key for key in idle if values[key] == fields[key].default}
-    return {key: value for key, value in values.items() if key not in idle | blank}
+    derived = {f"{job}_steps" for job in ("eval", "save") if values[f"{job}s_per_epoch"]}
+    return {key: value for key, value in values.items() if key not in idle | blank | derived}
 
 
 def _with_unit(key: str, value: Any) -> Any:

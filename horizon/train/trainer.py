@@ -141,12 +141,14 @@ class Trainer:
         self._call_on_followers("train", resume)
         with ranks.supervised(), ExitStack() as cleanup:
             run = self._start_run(loader, resume, cleanup)
-            with run.saving_on_failure():
+            with run.saving_on_failure(), ExitStack() as on_failure:
+                on_failure.callback(self._warn_of_old_weights)
                 train_steps(run, run.loaded.model, run.loaded.optimizer, setup)
                 output = run.finish()
+                on_failure.pop_all()
+        self._after_training()  # A script may catch Ctrl-C, and then save its model.
         if run.signal:
             raise KeyboardInterrupt if run.signal == signal.SIGINT else SystemExit(128 + run.signal)
-        self._after_training()
         return output
 
     def evaluate(self, eval_dataset: Any = None, metric_key_prefix: str = "eval") -> dict[str, float]:
@@ -224,7 +226,8 @@ class Trainer:
             with self._ranks.without_timeout():
                 loaded = self._load()
                 loaded.optimizer.wait()
-                save = final_model.save_or_rescue if output_dir is None and loaded.trained else final_model.save
+                is_own = loaded.trained and folder.resolve() == Path(self.args.output_dir).resolve()
+                save = final_model.save_or_rescue if is_own else final_model.save
                 save(setup, loaded, self.state, folder, merge=self.args.lora_merge)
         return folder
 
@@ -241,6 +244,9 @@ class Trainer:
             self._ranks.gather(None)
 
     def _after_training(self) -> None:
+        self._warn_of_old_weights()
+
+    def _warn_of_old_weights(self) -> None:
         if self._setup.source.user_holds_model:
             logger.warning(
                 "The model that was passed in still has its old weights, as Horizon trains a copy. "

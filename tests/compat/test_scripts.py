@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import json
+import signal
 from pathlib import Path
 
 import peft
@@ -19,6 +20,7 @@ from horizon import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer, UsageError
 from tests.data.conftest import scratch  # noqa: F401
 from tests.data.samples import assistant, talk, tokenizer, user
 from tests.helpers import logged, random_rows, relative_error, tiny_model
+from tests.train.runs import at
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -391,3 +393,14 @@ class OwnLoss(SFTTrainer):
 def test_what_horizon_would_not_follow_is_refused(base, kind, options, message):
     with pytest.raises(UsageError, match=message):
         kind(base, **{"train_dataset": PAIRS if kind is DPOTrainer else CHATS} | options)
+
+
+def test_a_script_that_catches_ctrl_c_holds_the_trained_weights(base):
+    model, interrupt = AutoModelForCausalLM.from_pretrained(base), lambda: signal.raise_signal(signal.SIGINT)
+    before = model.lm_head.weight.detach().clone()
+    callbacks = [at("on_step_end", 1, interrupt)]
+    with pytest.raises(KeyboardInterrupt):
+        SFTTrainer(model, SFTConfig("run", **SETTINGS), train_dataset=CHATS, callbacks=callbacks).train()
+    [checkpoint] = Path("run").glob("checkpoint-*")
+    saved = AutoModelForCausalLM.from_pretrained(checkpoint).lm_head.weight
+    assert model.lm_head.weight.equal(saved) and not saved.equal(before)

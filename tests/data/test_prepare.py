@@ -169,7 +169,7 @@ def test_every_kind_of_python_data_set_gives_the_same_rows():
     for dataset in [*kinds, Iterable()]:
         data = prepare(arguments(max_steps=1, datasets=["unread.jsonl"]), None, None, dataset, dataset)
         expected = [(row["input_ids"], row["labels"]) for row in rows]
-        assert tokens(data.train) == tokens(data.eval) == tokens(data.rows(dataset)) == expected
+        assert tokens(data.train) == tokens(data.eval) == tokens(data.prepare_eval_sets(dataset)[""]) == expected
 
 
 def test_no_data_is_allowed():

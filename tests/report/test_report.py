@@ -67,7 +67,7 @@ def test_a_real_run_gets_every_chart_without_importing_torch(tmp_path):
     assert not re.search(r"<script|<link|<img|src=|href=|url\(|@import", (tmp_path / "report.html").read_text())
     found = figures(tmp_path)
     titles = ["Loss", "Gradient norm", "Tokens per second", "Seconds in a step", "Host memory, GiB", "Learning rate"]
-    assert list(found) == titles
+    assert list(found) == [*titles, "mean_token_accuracy"]
 
     def logged(name):
         return np.array([entry[name] for entry in trainer.state.log_history if name in entry])

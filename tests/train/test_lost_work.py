@@ -141,6 +141,10 @@ def test_a_model_that_was_passed_in_is_said_to_be_untrained(source, tmp_path, ca
     model = small_model()
     new_trainer(model, tmp_path / "object").train()
     assert "old weights" in caplog.text and "trainer.save_model()" in caplog.text
+    caplog.clear()
+    with pytest.raises(ZeroDivisionError):
+        new_trainer(model, tmp_path / "failed", callbacks=[at("on_step_end", 1, lambda: 1 / 0)]).train()
+    assert "old weights" in caplog.text
 
 
 def test_changed_arguments_apply_in_full(source, tmp_path):

@@ -66,6 +66,15 @@ def test_a_file_that_appears_during_the_run_costs_neither_it_nor_the_model(sourc
     assert (tmp_path / "config.json").read_text() == MINE and (tmp_path / "model/model.safetensors").exists()
 
 
+def test_the_model_is_also_rescued_when_a_script_names_the_runs_folder(source, tmp_path):
+    trainer = new_trainer(source, tmp_path)
+    trainer.train()
+    plant(tmp_path / "config.json")
+    with pytest.raises(UsageError, match=f"take the model from {tmp_path / 'model'}"):
+        trainer.save_model(str(tmp_path))
+    assert (tmp_path / "config.json").read_text() == MINE and (tmp_path / "model/model.safetensors").exists()
+
+
 def test_files_in_checkpoint_folders_outlive_overwriting_rotation_and_replacing(source, tmp_path):
     mine = [plant(tmp_path / name) for name in ("checkpoint-7/notes.txt", "checkpoint-1/eval/scores.json")]
     settings = {"overwrite_output_dir": True, "save_steps": 1, "save_total_limit": 1}
