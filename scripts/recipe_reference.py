@@ -11,6 +11,7 @@ from horizon.config.arguments import CommandSettings
 from horizon.config.schedules import SCHEDULE_ARGUMENTS
 from horizon.config.tools import TOOLS, shared
 from horizon.config.tools import axolotl_datasets as entries
+from horizon.config.tools.axolotl_prompts import PROMPT_TYPES
 from horizon.config.translation import Tool
 
 # Each section runs from its key to the next section's, in the order of declaration.
@@ -165,11 +166,19 @@ def tool_section(tool: Tool) -> str:
 def entries_table() -> str:
     pairs = f"{codes(entries.PAIR_TEMPLATES)}, a dot, and {codes(entries.PAIR_TYPES)}"
     rows = [
-        (f"`type`: {codes(entries.INSTRUCTION_TYPES)}, or a mapping of fields", "`format: alpaca`, with a warning."),
-        (f"`type`: {pairs}", "The `columns` of preference pairs."),
+        (
+            f"`type`: {codes(PROMPT_TYPES)}, or a mapping of fields and formats",
+            "`format: alpaca`, in [Axolotl's prompt](moving.md#the-alpaca-prompt).",
+        ),
+        (
+            f"`type`: {codes(kind for kind in entries.INSTRUCTION_TYPES if kind not in PROMPT_TYPES)}",
+            "`format: alpaca`, in the model's template, with a warning.",
+        ),
+        (f"`type`: {pairs}. Under `rl`, the first part alone means `default`", "The `columns` of preference pairs."),
         ("`type`: `pretrain`", "`format: text`."),
         (codes(entries.COLUMNS), "`columns`."),
         ("`train_on_split`", "`split`."),
+        ("`shards`", "A `weight` of one over that."),
         ("`chat_template`, `chat_template_jinja`", "As at the top level. All data sets share one template."),
         (codes(entries.DROPPED), "No effect."),
         *((codes(keys.split()), f"Warning. {text}.") for text, keys in entries.DIFFERS.items()),

@@ -14,6 +14,7 @@ from horizon.config.datasets import gather_datasets, translate_dataset
 from horizon.config.schema import PairLoss, as_bool, shown, split_commas, unknown_key
 from horizon.config.tools import AXOLOTL, LLAMA_FACTORY, TOOLS, llama_factory, shared
 from horizon.config.tools.axolotl_datasets import read_entry
+from horizon.config.tools.axolotl_prompts import write_prompt
 from horizon.config.translation import Tool, Translation, by_key, is_blank, written
 from horizon.errors import UsageError
 
@@ -253,14 +254,17 @@ def _apply_tables(translation: Translation) -> None:
 
 def _read_datasets(translation: Translation) -> None:
     gather_datasets(translation)
+    values = translation.values
+    originals = [*values["datasets"], *values["eval_datasets"]]
     for key in ("datasets", "eval_datasets"):
-        entries = translation.values[key]
+        entries = values[key]
         for index, given in enumerate(entries):
             try:
                 entries[index] = translate_dataset(read_entry(translation, given, f"{key}.{index}"))
             except UsageError as error:
                 translation.problems.append(f"{key}.{index}: {error}")
                 entries[index] = {"path": given.get("path")}
+    write_prompt(translation, originals, [*values["datasets"], *values["eval_datasets"]])
 
 
 def _apply_defaults(translation: Translation, fields: Mapping[str, Any]) -> None:

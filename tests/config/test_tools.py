@@ -13,6 +13,8 @@ from horizon.config.recipe import read_recipe
 from horizon.config.schema import RecipeError
 from horizon.config.tools import TOOLS
 from horizon.config.writing import recipe_text
+from horizon.data import prepare
+from tests.data.samples import tokenizer, trained, write_jsonl
 
 AXOLOTL = "base_model: m\n"
 LORA = AXOLOTL + "adapter: lora\n"
@@ -106,8 +108,21 @@ def test_an_axolotl_recipe_takes_axolotls_defaults(read):
         ),
         (
             AXOLOTL + "datasets: [{path: a, type: {field_instruction: q, field_output: r}}]",
-            {"datasets": [{"path": "a", "format": "alpaca", "columns": {"instruction": "q", "output": "r"}}]},
+            {
+                "datasets": [
+                    {"path": "a", "format": "alpaca", "columns": {"instruction": "q", "output": "r", "system": "input"}}
+                ]
+            },
         ),
+        (
+            AXOLOTL + "rl: dpo\ndatasets: [{path: a, type: chat_template, field_messages: talk}]",
+            {"datasets": [{"path": "a", "columns": {"prompt": "talk"}}]},
+        ),
+        (
+            AXOLOTL + "rl: dpo\ndatasets: [{path: a, type: chatml.default}, {path: b, type: passthrough}]",
+            {"datasets": [{"path": "a"}, {"path": "b"}]},
+        ),
+        (AXOLOTL + "datasets: [{path: a, shards: 4, weight: 0.5}]", {"datasets": [{"path": "a", "weight": 0.125}]}),
         (FACTORY, {"use_peft": True, "lora_r": 8, "lora_alpha": 16, "lora_dropout": 0, "max_length": 2048}),
         (FACTORY + "lora_rank: 32\nlora_target: q, v", {"lora_alpha": 64, "lora_target_modules": ["q", "v"]}),
         (FACTORY + "finetuning_type: full\nlora_rank: 32", {"use_peft": None, "freeze_vision_tower": None}),
@@ -161,6 +176,8 @@ def test_basic_keys_keep_horizons_defaults_and_say_what_differs(read, text, same
         (LORA + "chat_template: llama3", "chat_template: llama3 gives way"),
         (LORA + "optimizer: adamw_torch_4bit", "adamw_torch_4bit becomes adamw_8bit"),
         (LORA + "datasets: [{path: a, type: alpaca}]", "a prompt of its own"),
+        (AXOLOTL + "rl: dpo\ndatasets: [{path: a, type: llama3.prompt_pairs}]", "as bare text"),
+        (LORA + "datasets: [{path: a, roles_to_train: []}]", "each reply"),
         (LORA + "datasets: [{path: a, drop_system_message: true}]", "keeps system messages"),
         (LORA + "datasets: [{path: a, type: completion}, b]", "holds for every data set"),
         (LORA + "special_tokens: {bos_token: <s>}", "bos_token: <s> is not set"),
@@ -183,6 +200,7 @@ def test_what_changes_the_result_is_warned_of(read, text, warning):
         (FACTORY + "adapter_name_or_path: a\ncreate_new_adapter: true", "a second adapter"),
         (AXOLOTL + "unfrozen_parameters: [lm_head]", "frozen_parameters"),
         (AXOLOTL + "datasets: [{path: a, roles_to_train: [user]}]", "chosen roles"),
+        (AXOLOTL + "datasets: [{path: a, type: {format: '{question}'}}]", "text with {instruction}"),
         (AXOLOTL + "datasets: [{path: a, roles: {user: [gpt]}}]", "words for roles"),
         (FACTORY + "adapter_name_or_path: a\nfinetuning_type: full", "horizon merge"),
         ("stage: dpo\nloss_type: [sigmoid, sft]\nloss_weights: [1]", "one for each"),
@@ -233,6 +251,61 @@ def test_a_templates_text_reaches_the_run(read, tmp_path, monkeypatch):
     assert not cache.exists()
     for args in (recipe.arguments(), TrainingArguments(chat_template=TEMPLATE)):
         assert Path(args.chat_template_path).read_text(encoding="utf-8") == TEMPLATE
+
+
+TASK = "Below is an instruction that describes a task{}. Write a response that appropriately completes the request."
+PAIRED = TASK.format(", paired with an input that provides further context")
+
+
+@pytest.mark.parametrize(
+    ("kind", "prompts"),
+    [
+        (
+            "alpaca",
+            [
+                PAIRED + "\n\n### Instruction:\nAdd {x}\n\n### Input:\n1 2\n\n### Response:\n",
+                TASK.format("") + "\n\n### Instruction:\nGreet\n\n### Response:\n",
+            ],
+        ),
+        (
+            "alpaca:chat",
+            [
+                f"SYSTEM: {PAIRED}\nUSER: Add {{x}}\n1 2\nASSISTANT:",
+                f"SYSTEM: {TASK.format('')}\nUSER: Greet\nASSISTANT:",
+            ],
+        ),
+        (
+            {"system_prompt": "Be {é}.", "format": '"{input}" {instruction}\\', "no_input_format": "[{instruction}]"},
+            ['Be {é}."1 2" Add {x}\\', "Be {é}.[Greet]"],
+        ),
+    ],
+)
+def test_a_base_model_trains_on_axolotls_prompt(read, tmp_path, kind, prompts):
+    recipe = read(LORA + yaml.safe_dump({"chat_template": "chatml", "datasets": [{"path": "a", "type": kind}]}))
+    assert "gives way" not in " ".join(recipe.translation.differences)
+    rows = [{"instruction": "Add {x}", "input": "1 2", "output": "3"}, {"instruction": "Greet", "output": "Hi"}]
+    args, tok = recipe.arguments(), tokenizer(None, adds_bos=True)
+    args.datasets[0].path = write_jsonl(tmp_path / "rows.jsonl", rows)
+    encoded = list(prepare(args, tok, None).train)
+    assert [tok.decode(row.input_ids) for row in encoded] == [f"<s>{prompts[0]}3</s>", f"<s>{prompts[1]}Hi</s>"]
+    assert [trained(tok, row) for row in encoded] == [["3</s>"], ["Hi</s>"]]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        AXOLOTL + "datasets: [{path: a, type: alpaca}]",
+        "deepspeed: z.json\ndatasets: [{path: a, type: alpaca}]",
+        LORA + "datasets: [{path: a, type: alpaca}]\nchat_template_path: t.jinja",
+        LORA + "datasets: [{path: a, type: alpaca}, {path: b, type: chat_template}]",
+        LORA + "datasets: [{path: a, type: alpaca}]\ntest_datasets: [{path: b, type: 'alpaca:chat'}]",
+        LORA + "datasets: [{path: a, type: {field_system: system}}]",
+    ],
+)
+def test_rows_stay_chats_where_axolotls_prompt_cannot_be_the_template(read, text):
+    recipe = read(text)
+    assert recipe.chat_template is None and recipe.args.datasets[0].columns.get("system") != "input"
+    assert "renders the row as a chat" in " ".join(recipe.translation.differences)
 
 
 def test_a_pattern_of_targets_stays_whole(read):

@@ -10,6 +10,7 @@ from horizon.config.translation import Translation, by_key, is_blank, written
 # Types for which Axolotl writes a prompt of its own around an instruction, and their columns.
 INSTRUCTION_TYPES: dict[str, dict[str, str]] = {
     "alpaca": {},
+    **{f"alpaca:{style}": {} for style in ("chat", "chatml", "instruct", "phi")},
     "alpaca_chat": {},
     "alpaca_chat.load_concise": {},
     "alpaca_chat.load_no_prompt": {},
@@ -31,7 +32,7 @@ PAIR_TYPES: dict[str, dict[str, str]] = {
     "prompt_pairs": {},
     "ultra": {},
 }
-PAIR_TEMPLATES = ("chat_template", "chatml", "llama3")
+PAIR_TEMPLATES = ("chat_template", "chatml", "llama3", "passthrough")
 COLUMNS = {
     **{f"field_{name}": name for name in ("chosen", "input", "instruction", "output", "prompt", "rejected")},
     **{"field_system": "system", "field_tools": "tools", "field_images": "images", "text_column": "text"},
@@ -42,7 +43,7 @@ DIFFERS = {
     "Horizon leaves a reply's reasoning where the row has it": "split_thinking",
     "Horizon trains on the token that ends each of the assistant's turns": "train_on_eos train_on_eot",
     "Horizon reads the data set's newest revision": "revision",
-    "Horizon reads every row. Choose a part with split or max_rows": "shards shards_idx skip",
+    "Horizon reads every row. Choose a part with split or max_rows": "shards_idx skip",
     "Horizon renders chats with the model's own template": "conversation",
 }
 _ROLES = {
@@ -51,9 +52,9 @@ _ROLES = {
     "system": ("system",),
     "tool": ("tool", "observation", "function", "ipython"),
 }
-_OWN_PROMPT = (
-    "Axolotl writes a prompt of its own around each row. Horizon renders the row as a chat, with the model's template "
-    "or that of chat_template_path. docs/moving.md has a chat_template that gives the Alpaca prompt."
+_PAIR_PROMPT = (
+    "Axolotl writes a prompt of its own around each pair. Horizon renders a pair in the model's chat template if it "
+    "has messages or a system column, and trains on any other as bare text. Check with `horizon preview`."
 )
 
 
@@ -67,6 +68,7 @@ def read_entry(translation: Translation, given: dict[str, Any], where: str) -> d
         entry["columns"] = {name: own for name, own in columns.items() if own != name} | entry.get("columns", {})
     if "train_on_split" in entry:
         entry.setdefault("split", entry.pop("train_on_split"))
+    _read_shards(translation, entry, where)
     for key in ("chat_template_jinja", "chat_template"):
         if key in entry:
             _read_template(translation, key, entry.pop(key), where)
@@ -81,34 +83,51 @@ def read_entry(translation: Translation, given: dict[str, Any], where: str) -> d
 
 def _read_type(translation: Translation, entry: dict[str, Any], where: str) -> dict[str, Any]:
     """Replace the entry's type by a basic one, and return the columns that it implies."""
-    kind = entry.get("type")
+    kind, pairs = entry.get("type"), translation.values.get("stage") == "dpo"
     if isinstance(kind, dict):
-        pairs = translation.values.get("stage") == "dpo"
         del entry["type"]
         entry |= {} if pairs else {"type": "alpaca"}
         layout = ("format", "no_input_format", "system_format", "system_prompt", "prompt_format")
         if unknown := sorted(map(str, set(kind) - {*COLUMNS, *layout, "chosen_format", "rejected_format"})):
             translation.expect(f"A key of {where}.type", unknown[0], "a field or a format")
-        translation.differ(f"{where}.type: {_OWN_PROMPT}")
+        if pairs:
+            translation.differ(f"{where}.type: {_PAIR_PROMPT}")
         return {COLUMNS[key]: name for key, name in kind.items() if key in COLUMNS and name}
     if not isinstance(kind, str):
         return {}
     if kind in INSTRUCTION_TYPES:
         entry["type"] = "alpaca"
-        translation.differ(f"type: {kind}. {_OWN_PROMPT}")
         return dict(INSTRUCTION_TYPES[kind])
     template, _, pairing = kind.partition(".")
+    # Without Axolotl's defaults, a bare chat_template is the basic type. See Note [Whose defaults].
+    if not pairing and pairs and translation.takes_tool_defaults:
+        pairing = "default"
     if template in PAIR_TEMPLATES and pairing in PAIR_TYPES:
         del entry["type"]
-        if template != "chat_template":
-            translation.differ(f"type: {kind}. {_OWN_PROMPT}")
-        return {"prompt": entry.pop("field_messages", "messages")} if pairing == "default" else {**PAIR_TYPES[pairing]}
+        if (template, pairing) == ("chat_template", "default"):
+            return {"prompt": entry.pop("field_messages", "messages")}
+        if template in ("chatml", "llama3"):
+            translation.differ(f"type: {kind}. {_PAIR_PROMPT}")
+        return dict(PAIR_TYPES[pairing])
     if kind == "pretrain":
         entry["type"] = "completion"
     elif kind not in BASIC_TYPES:
         del entry["type"]
         translation.refuse(f"{where}.type", kind, "this prompt format", "Map the rows to a shape of docs/data.md")
     return {}
+
+
+def _read_shards(translation: Translation, entry: dict[str, Any], where: str) -> None:
+    """Axolotl shuffles the rows and keeps one shard, which is a random sample."""
+    if not (count := entry.pop("shards", None)):
+        return
+    if not isinstance(count, int) or not 0 < count < 2**32:
+        translation.expect(f"{where}.shards", count, "a whole number")
+    elif isinstance(weight := entry.get("weight", 1), int | float) and weight <= 1:
+        entry["weight"] = weight / count
+        translation.renamed.append(f"{where}.shards -> weight")
+    else:
+        translation.expect(f"{where}.weight", weight, "at most 1 beside shards")
 
 
 def _read_template(translation: Translation, key: str, value: Any, where: str) -> None:
@@ -135,6 +154,8 @@ def _read_messages(translation: Translation, entry: dict[str, Any], where: str) 
     if not _among(trained := entry.pop("roles_to_train", ["assistant"]), _ROLES["assistant"]):
         fix = "assistant_only_loss: false trains on all of them"
         translation.refuse(f"{where}.roles_to_train", trained, "training on chosen roles", fix)
+    elif not trained:
+        translation.differ(f"{where}.roles_to_train is empty. Horizon trains on each reply that is not switched off.")
     if not is_blank(detail := entry.pop("message_field_training_detail", None)):
         translation.refuse(f"{where}.message_field_training_detail", detail, "training on parts of a message")
     field, wanted = (entry.pop(key, "reasoning_content") for key in ("field_thinking", "template_thinking_key"))

@@ -10,6 +10,7 @@ SHARDING = "Horizon does its own offloading, with no launcher"
 KERNELS = "Horizon picks its own kernels and plans its own memory"
 UNUSED = "They tune a method that is off, or that is refused by its own key"
 UNQUANTISED = "Horizon trains on the unquantised base, which takes more host memory"
+OWN_TEMPLATE = "gives way to the model's own chat template"
 
 # Horizon's optimizer, and the other names of the same update.
 OPTIMIZERS = {
@@ -41,8 +42,8 @@ def read_chat_template(translation: Translation, key: str, value: Any) -> None:
         translation.put("chat_template_path", value, key)
     elif value not in ("jinja", "tokenizer_default") and not translation.values.get("chat_template_path"):
         translation.differ(
-            f"{written(key, value)} gives way to the model's own chat template. If the model has none, or you want "
-            "another, set chat_template_path to a Jinja file or to a chat model."
+            f"{written(key, value)} {OWN_TEMPLATE}. If the model has none, or you want another, set "
+            "chat_template_path to a Jinja file or to a chat model."
         )
 
 
