@@ -134,7 +134,9 @@ def translate(translation: Translation, fields: Mapping[str, Any]) -> None:
     for key, value in list(values.items()):
         if key not in known:
             translation.problems.append(unknown_key(key, known))
-        blank = (value is None and key in _BLANK_IS_DEFAULT) or (key == "early_stopping_patience" and not value)
+        blank = (value is None and key in _BLANK_IS_DEFAULT) or (
+            key == "early_stopping_patience" and not as_bool(value)
+        )
         if key not in known or blank:
             del values[key]
     _read_sampling(translation)

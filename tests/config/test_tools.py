@@ -18,6 +18,7 @@ from tests.data.samples import tokenizer, trained, write_jsonl
 
 AXOLOTL = "base_model: m\n"
 LORA = AXOLOTL + "adapter: lora\n"
+STOPPING = AXOLOTL + "early_stopping_patience: 3\nval_set_size: 0.1\neval_steps: 10\n"
 FACTORY = "dataset: a\ntemplate: qwen\n"
 MIXTURE = "dataset_mixture: {datasets: [{id: a, config: b, columns: [messages], weight: 0.5}], test_split_size: 9}\n"
 TEMPLATE = "{% for m in messages %}\n{{ m.content }} é \n{% endfor %}"
@@ -77,8 +78,16 @@ def test_an_axolotl_recipe_takes_axolotls_defaults(read):
         (LORA + "lora_modules_to_save: [lm_head]\nlora_model_dir: a", {"adapter_name_or_path": "a"}),
         (
             AXOLOTL + "tokens: [<a>]\nspecial_tokens: {additional_special_tokens: [<b>]}",
-            {"added_tokens": ["<b>", "<a>"]},
+            {"added_tokens": ["<a>", "<b>"]},
         ),
+        (
+            LORA + "tokens: [<a>, <e>]\nspecial_tokens: {pad_token: <p>, eos_token: <e>}",
+            {"added_tokens": ["<e>", "<p>", "<a>"], "eos_token": "<e>", "pad_token": "<p>"},
+        ),
+        (AXOLOTL + "special_tokens: {pad_token: <p>}", {"added_tokens": None, "pad_token": "<p>"}),
+        (STOPPING + "save_steps: 20", {"load_best_model_at_end": True}),
+        (STOPPING + "save_steps: 20\nload_best_model_at_end: false", {"load_best_model_at_end": False}),
+        (AXOLOTL + "early_stopping_patience: no", {"early_stopping_patience": None, "max_length": None}),
         (AXOLOTL + "rl: dpo\nrpo_alpha: 0.5", {"loss_type": ["sigmoid", "sft"], "loss_weights": [1, 0.5]}),
         (
             FACTORY + "stage: dpo\npref_loss: hinge\npref_ftx: 2",
@@ -181,6 +190,8 @@ def test_basic_keys_keep_horizons_defaults_and_say_what_differs(read, text, same
         (LORA + "datasets: [{path: a, drop_system_message: true}]", "keeps system messages"),
         (LORA + "datasets: [{path: a, type: completion}, b]", "holds for every data set"),
         (LORA + "special_tokens: {bos_token: <s>}", "bos_token: <s> is not set"),
+        (LORA + "special_tokens: {pad_token: <p>}", "the head then train whole"),
+        (STOPPING + "save_steps: 15", "ends on its last weights"),
         (AXOLOTL + "lora_r: 8", "all weights train"),
         (LORA + "model_config: {output_router_logits: true}", "set router_aux_loss_coef"),
         ("neftune_noise_alpha: 5", "no noise"),

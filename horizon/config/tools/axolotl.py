@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from horizon.config.datasets import as_dataset_list
+from horizon.config.schema import shown
 from horizon.config.tools.shared import (
     KERNELS,
     SHARDING,
@@ -19,7 +20,10 @@ from horizon.config.tools.shared import (
 from horizon.config.translation import Conversion, Tool, Translation, written
 
 # The packages of the plugins that only change kernels, sharding or logs.
-HARMLESS_PLUGINS = ("cut_cross_entropy", "expert_parallel", "kernels", "liger", "lm_eval", "swanlab")
+HARMLESS_PLUGINS = (
+    *("context_parallel", "cut_cross_entropy", "expert_parallel", "fla_sm120_shim", "kernels", "liger", "lm_eval"),
+    "swanlab",
+)
 _LANGUAGE_MODEL = re.compile(r"\^?(model\\?\.)?language_model(\\?\.)?(\.?\*)?")
 _HEAD_OR_EMBEDDING = re.compile(r"\^?(lm_head|embed_tokens)(\\?\.)?(\.?\*|weight\$?)?")
 
@@ -145,6 +149,38 @@ def _long_rows(translation: Translation) -> str:
     return "split" if texts == {True} else "drop"
 
 
+def _add_end_and_padding(translation: Translation) -> None:
+    """Axolotl adds them, before any other token, if the tokenizer lacks them."""
+    values = translation.values
+    named = {key: values[key] for key in ("eos_token", "pad_token") if values.get(key)}
+    named = {key: token for key, token in named.items() if isinstance(token, str) and key not in translation.overridden}
+    held = values.get("added_tokens", [])
+    if not named or not isinstance(held, list) or "added_tokens" in translation.overridden:
+        return
+    values["added_tokens"] = [*dict.fromkeys(named.values()), *(each for each in held if each not in named.values())]
+    translation.renamed += [f"{key} -> added_tokens, if it is new" for key in named]
+    if translation.is_on("use_peft") and not values.get("lora_modules_to_save"):
+        translation.differ(
+            f"If the tokenizer lacks {' or '.join(map(shown, dict.fromkeys(named.values())))}, it is added, and the "
+            "embedding and the head then train whole. Axolotl would leave them frozen."
+        )
+
+
+def _keep_best(translation: Translation) -> None:
+    """Under early stopping Axolotl ends on the best checkpoint, if it saves only at steps that it evaluates."""
+    values = translation.values
+    if not values.get("early_stopping_patience") or values.get("stage") == "dpo":
+        return
+    saving, evaluating = values.get("save_steps"), values.get("eval_steps")
+    if isinstance(saving, int) and isinstance(evaluating, int) and evaluating and not saving % evaluating:
+        translation.default("load_best_model_at_end", True)
+    elif "load_best_model_at_end" not in values:
+        translation.differ(
+            "early_stopping_patience: the run ends on its last weights, and Axolotl's on its best checkpoint. For "
+            "that, set load_best_model_at_end: true, and make save_steps a multiple of eval_steps."
+        )
+
+
 def _defaults(translation: Translation) -> dict[str, Any]:
     values = translation.values
     defaults = {
@@ -158,8 +194,11 @@ def _defaults(translation: Translation) -> dict[str, Any]:
         "save_total_limit": 4,
         "logging_steps": 10,
     }
-    if "warmup_steps" not in values and translation.takes_tool_defaults:
-        translation.differ("Axolotl's default warm-up stops at 100 steps. Over 3,300 steps, set warmup_steps: 100.")
+    if translation.takes_tool_defaults:
+        _add_end_and_padding(translation)
+        _keep_best(translation)
+        if "warmup_steps" not in values:
+            translation.differ("Axolotl's default warm-up stops at 100 steps. Over 3,300 steps, set warmup_steps: 100.")
     if not values.get("saves_per_epoch") and not values.get("save_steps"):
         defaults["save_strategy"] = "epoch"
     if values["eval_datasets"] or values.get("eval_split"):
@@ -169,7 +208,10 @@ def _defaults(translation: Translation) -> dict[str, Any]:
     return defaults
 
 
-_TOKENS = Conversion("`eos_token` and `pad_token`. The tokenizer keeps its other special tokens.", _special_tokens)
+_TOKENS = Conversion(
+    "`eos_token` and `pad_token`, and under Axolotl's defaults `added_tokens`. The tokenizer keeps its BOS and UNK.",
+    _special_tokens,
+)
 
 AXOLOTL = Tool(
     "Axolotl",
@@ -195,8 +237,8 @@ AXOLOTL = Tool(
         "cosine_min_lr_ratio": Conversion("The `cosine_with_min_lr` schedule.", _minimum_rate),
         "excess_length_strategy": Conversion("`long_rows`.", _excess_length),
         "chat_template_jinja": Conversion("`chat_template`, or `chat_template_path` for a file.", read_chat_template),
-        "special_tokens": _TOKENS,
         "tokens": Conversion("`added_tokens`. A mapping is read as `special_tokens`.", _special_tokens),
+        "special_tokens": _TOKENS,
         "freeze_mm_modules": Conversion("`freeze_vision_tower`.", _freeze_encoders),
         "unfrozen_parameters": Conversion("The whole language model is `freeze_vision_tower`.", _unfrozen),
         "curriculum_sampling": constant("train_sampling_strategy", "sequential"),
