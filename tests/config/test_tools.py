@@ -9,7 +9,7 @@ import yaml
 from horizon import TrainingArguments, UsageError
 from horizon.config import foreign
 from horizon.config.arguments import lora_target_pattern
-from horizon.config.recipe import read_recipe
+from horizon.config.recipe import load_recipe, read_recipe
 from horizon.config.schema import RecipeError
 from horizon.config.tools import TOOLS
 from horizon.config.writing import recipe_text
@@ -150,7 +150,9 @@ def test_an_axolotl_recipe_takes_axolotls_defaults(read):
         ),
         ("dataset_name: a\nbeta: 0.01", {"stage": "dpo", "learning_rate": 1e-6, "assistant_only_loss": None}),
         ("dataset_mixture: {datasets: [{id: a, columns: [chosen, rejected]}]}", {"stage": "dpo"}),
-        ("dataset_mixer: {a: 1.0}", {"eval_datasets": [{"path": "a", "split": "test"}]}),
+        ("dataset_mixer: {a: 1.0}", {"eval_datasets": [{"path": "a", "split": "test"}], "packing": True}),
+        ("dataset_mixer: {a: 1.0}\nmax_prompt_length: 9", {"stage": "dpo", "packing": None, "long_rows": None}),
+        (FACTORY + "use_mca: true\npipeline_model_parallel_size: 4\nmoe_grouped_gemm: true", {"max_length": 2048}),
         (MIXTURE + "router_aux_loss_coef: 0.5\ngradient_accumulation_steps: 4", {"router_aux_loss_coef": 0.125}),
         ("fp16: true\nbf16: false", {"bf16": None}),
     ],
@@ -181,6 +183,10 @@ def test_basic_keys_keep_horizons_defaults_and_say_what_differs(read, text, same
         (LORA + "load_in_8bit: true", "unquantised"),
         (AXOLOTL + "adapter: qlora", "unquantised"),
         (FACTORY + "quantization_bit: 4", "unquantised"),
+        (FACTORY, "cuts the row's end"),
+        (FACTORY + "packing: true", "only with neat_packing"),
+        (FACTORY + "tokenized_path: saved", "tokenises the data sets anew"),
+        (LORA + "pretrain_multipack_attn: false", "keeps them apart"),
         (FACTORY, "If the model has none"),
         (LORA + "chat_template: llama3", "chat_template: llama3 gives way"),
         (LORA + "optimizer: adamw_torch_4bit", "adamw_torch_4bit becomes adamw_8bit"),
@@ -217,6 +223,8 @@ def test_what_changes_the_result_is_warned_of(read, text, warning):
         ("stage: dpo\nloss_type: [sigmoid, sft]\nloss_weights: [1]", "one for each"),
         (LORA + "use_peft: false", "adapter and use_peft both"),
         (FACTORY + "use_galore: true\ngalore_rank: 8", "GaLore"),
+        (FACTORY + "adapter_name_or_path: a\nadapter_folder: b", "subfolder"),
+        (LORA + "lora_rank_pattern: {q_proj: 4}", "a rank or an alpha for each module"),
         (FACTORY + "stage: kto", "KTO"),
         (FACTORY + "stage: dpo\npref_loss: simpo", "simpo"),
         (FACTORY + "finetuning_type: oft\nlora_alpha: 8", "OFT"),
@@ -323,6 +331,13 @@ def test_a_pattern_of_targets_stays_whole(read):
     pattern = r"layers\.\d{1,2}\.(q|v)_proj"
     assert lora_target_pattern(read(LORA + f"lora_target_modules: '{pattern}'").args) == pattern
     assert lora_target_pattern(read(LORA + "lora_target_modules: self_attn.q_proj").args) is None
+
+
+def test_a_run_says_that_it_was_taken_for_dpo(tmp_path, caplog):
+    (path := tmp_path / "recipe.yaml").write_text("dataset_name: a\nbeta: 0.05")
+    with caplog.at_level("INFO", "horizon"):
+        load_recipe(path)
+    assert "stage: dpo" in caplog.text
 
 
 def test_no_secret_is_repeated(read):

@@ -259,55 +259,71 @@ AXOLOTL = Tool(
     },
     dropped={
         SHARDING: """
-            context_parallel_size ddp deepcompile device device_map dp_replicate_size dp_shard_size
-            expert_parallel_size experimental_skip_move_to_device fsdp_final_state_dict_type fsdp_version
-            heads_k_stride qlora_sharded_model_loading ring_attn_func sequence_parallel_degree tensor_parallel_size
-            world_size""",
+            context_parallel context_parallel_size ddp deepcompile device device_map dp_replicate_size dp_shard_size
+            experimental_skip_move_to_device expert_parallel_backend expert_parallel_dispatch_chunks
+            expert_parallel_fallback_on_unsupported expert_parallel_num_nvl_bytes expert_parallel_num_rdma_bytes
+            expert_parallel_save_dispatch expert_parallel_size fsdp_final_state_dict_type fsdp_version heads_k_stride
+            qlora_sharded_model_loading ring_attn_func sequence_parallel_degree tensor_parallel_size world_size""",
         KERNELS: """
-            batch_flattening bfloat16 chunked_cross_entropy chunked_cross_entropy_num_chunks cut_cross_entropy
-            dpo_padding_free dpo_use_liger_kernel dpo_use_logits_to_keep eager_attention embeddings_skip_upcast
-            experts_implementation flash_attn_cross_entropy flash_attn_fuse_mlp flash_attn_fuse_qkv
-            flash_attn_rms_norm flash_optimum flex_attention flex_attn_compile_kwargs fp32_norms fused_attn_kernel
-            gc_steps gemma4_hybrid_attn_impl gpu_memory_limit layer_offloading liger_cross_entropy
-            liger_rms_norm_gated liger_swiglu llama4_linearized_experts lora_embedding_kernel
-            lora_mlp_kernel lora_o_kernel lora_on_cpu lora_qkv_kernel max_memory peft_autocast_adapter_dtype
-            sage_attention selective_checkpointing tiled_mlp tiled_mlp_num_shards tiled_mlp_use_original_mlp
-            unsloth_cross_entropy_loss unsloth_lora_mlp unsloth_lora_o unsloth_lora_qkv unsloth_rms_norm unsloth_rope
-            dsv4_bf16_all dsv4_fp8_lora_kernel dsv4_fp8_nonexpert_mode dsv4_shared_mlp_lora_kernel expert_backend
-            flash_attn_d512 large_head_attention moe_bnb_fast moe_dequant_chunk_size sdpa_varlen use_dsv4_kernels
+            autotune_cache_path autotune_neighborhood autotune_profiles batch_flattening bfloat16 chunked_cross_entropy
+            chunked_cross_entropy_num_chunks cut_cross_entropy cut_cross_entropy_accum_c_fp32
+            cut_cross_entropy_c_grad_chunk_size dpo_padding_free dpo_use_liger_kernel dpo_use_logits_to_keep
+            dsv4_bf16_all dsv4_fp4_grouped_mode dsv4_fp8_lora_kernel dsv4_fp8_nonexpert_mode dsv4_shared_mlp_lora_kernel
+            eager_attention embeddings_skip_upcast expert_backend experts_implementation fa_varlen_kwargs_in_collator
+            flash_attn_cross_entropy flash_attn_d512 flash_attn_fuse_mlp flash_attn_fuse_qkv flash_attn_rms_norm
+            flash_optimum flex_attention flex_attn_compile_kwargs fp32_norm_classes fp32_norms fused_attn_kernel
+            gc_collect_steps gc_steps gemma4_hybrid_attn_impl gpu_memory_limit large_head_attention layer_offloading
+            liger_cross_entropy liger_kernel_impl liger_rms_norm_gated liger_swiglu llama4_linearized_experts
+            lora_embedding_kernel lora_fp32_gradients lora_mlp_kernel lora_o_kernel lora_on_cpu lora_qkv_kernel
+            max_memory moe_bnb_fast moe_dequant_chunk_size moe_grouped_backend peft_autocast_adapter_dtype
+            ple_cpu_offload sage_attention sdpa_varlen selective_checkpointing tiled_mlp tiled_mlp_num_shards
+            tiled_mlp_use_original_mlp torch_compile_options torch_compile_regional unsloth_cross_entropy_loss
+            unsloth_lora_mlp unsloth_lora_o unsloth_lora_qkv unsloth_rms_norm unsloth_rope use_dsv4_kernels
             use_glm_dsa_kernels use_scattermoe use_sonicmoe""",
         "Horizon loads and packs the rows itself": """
-            dataset_keep_in_memory hf_use_auth_token max_packed_sequence_len multipack_real_batches
-            num_dataset_shards_to_save pretrain_multipack_attn pretrain_multipack_buffer_size push_dataset_to_hub
+            dataset_keep_in_memory hf_use_auth_token is_preprocess max_packed_sequence_len multipack_real_batches
+            num_dataset_shards_to_save preprocess_iterable pretrain_multipack_buffer_size push_dataset_to_hub
             sample_packing_bin_size sample_packing_eff_est sample_packing_group_size sample_packing_mp_start_method
-            shuffle_before_merging_datasets shuffle_merged_datasets skip_prepare_dataset
-            streaming_multipack_buffer_size total_num_tokens""",
+            sample_packing_seq_len_multiplier shuffle_before_merging_datasets shuffle_merged_datasets
+            skip_prepare_dataset streaming_multipack_buffer_size total_num_tokens total_supervised_tokens""",
         "Horizon finds the end of a turn in the chat template, and trains on it": "eot_tokens",
         "The model's files say this": """
-            cls_model_config is_falcon_derived_model is_llama_derived_model is_mistral_derived_model
-            is_qwen_derived_model lora_fan_in_fan_out model_config_type processor_type tokenizer_legacy
-            tokenizer_save_jinja_files tokenizer_use_fast""",
+            base_model_ignore_patterns cls_model_config is_falcon_derived_model is_llama_derived_model
+            is_mistral_derived_model is_multimodal is_qwen_derived_model lora_fan_in_fan_out model_config_type
+            processor_type tokenizer_legacy tokenizer_save_jinja_files tokenizer_use_fast type_of_model""",
         "Horizon has its own logs": """
-            eval_max_new_tokens eval_table_size include_tkps otel_metrics_host otel_metrics_port profiler_steps
-            profiler_steps_start swanlab_completion_log_interval swanlab_completion_max_buffer swanlab_description
-            swanlab_log_completions use_otel_metrics""",
-        "Axolotl does not read them either": "adam_eps eta_min full_finetune",
+            eval_max_new_tokens eval_table_max_new_tokens eval_table_size include_tkps otel_metrics_host
+            otel_metrics_port profiler_steps profiler_steps_start swanlab_completion_log_interval
+            swanlab_completion_max_buffer swanlab_description swanlab_log_completions sync_profiler_start_step
+            sync_profiler_steps use_otel_metrics""",
+        "Axolotl does not read them either": "adam_eps eta_min full_finetune lora_out_dir",
+        "They are for Axolotl's other commands": """
+            axolotl_config_path export gradio_max_new_tokens gradio_server_name gradio_server_port gradio_share
+            gradio_temperature gradio_title""",
         UNUSED: """
             adam_beta3 adam_epsilon2 bench_dataset bench_split bnb_config_kwargs center_rewards_coefficient cpo_alpha
             dion_lr dion_momentum dion_rank_fraction dion_rank_multiple_of eaft_k ebft eval_causal_lm_metrics
-            generation_max_new_tokens generation_temperature gptq_disable_exllama gptq_groupsize gptq_model_v1
-            jagged_restart_anneal_steps jagged_restart_warmup_steps kto_desirable_weight kto_undesirable_weight
-            lisa_layers_attribute lisa_step_interval lm_eval_batch_size loss_watchdog_patience lr_div_factor
-            mean_resizing_embeddings merge_method model_quantization_config_kwargs num_generation_samples num_labels
-            orpo_alpha peft_ensure_weight_tying peft_layers_pattern pose_max_context_len pose_num_chunks
-            pose_split_on_token_ids relora_anneal_steps relora_cpu_offload relora_prune_method relora_prune_ratio
-            relora_warmup_steps scaling_softmax_bias scaling_softmax_factor torchdistx_path vllm""",
+            generation_do_sample generation_max_new_tokens generation_prompt_ratio generation_temperature
+            generation_top_k generation_top_p gptq_disable_exllama gptq_groupsize gptq_model_v1 grokfast_alpha
+            grokfast_lamb jagged_restart_anneal_steps jagged_restart_warmup_steps kd_beta kd_normalize_topk
+            kto_desirable_weight kto_undesirable_weight label_balance_window_optim_steps lisa_layers_attribute
+            lisa_step_interval lm_eval_batch_size lm_eval_model lm_eval_post_train loss_watchdog_patience lr_div_factor
+            mean_resizing_embeddings merge_method model_quantization_config_kwargs nf4_backend num_generation_samples
+            num_labels nvfp4_merge_aware_start_step orpo_alpha peft_ensure_weight_tying peft_layers_pattern
+            pose_max_context_len pose_num_chunks pose_split_on_token_ids relora_anneal_steps relora_cpu_offload
+            relora_prune_method relora_prune_ratio relora_warmup_steps scaling_softmax_bias scaling_softmax_factor
+            torchdistx_path vllm""",
     },
     differs={
-        UNQUANTISED: "model_quantization_config nonexpert_quantization quantize_moe_experts",
+        UNQUANTISED: """
+            gemma4_fp8_nonexpert gemma4_nf4_nonexpert model_quantization_config nonexpert_quantization
+            quantize_moe_experts""",
         "Horizon runs the model's own attention, with no shift and no scaled softmax": "s2_attention scaling_softmax",
         "Horizon reads the model's config.json as it is. Change a copy, or set router_aux_loss_coef for the router": """
             model_config overrides_of_model_config overrides_of_model_kwargs""",
+        "Horizon's fp8 has one way of scaling": "fp8_config",
+        "Horizon drops no token that is routed to an expert": "expert_parallel_token_capacity",
+        "Horizon finds the replies from the chat template": "role_boundaries",
         "Horizon saves the model unquantised": "quantization",
         "Horizon merges the adapter only with lora_merge: true": "merge_lora",
         "Horizon keeps repeated rows. Remove them beforehand": "dataset_exact_deduplication",
@@ -315,11 +331,12 @@ AXOLOTL = Tool(
         "Horizon reads every row. Choose a part with a data set's split": "dataset_shard_idx dataset_shard_num",
         "Horizon has one length for all rows, max_length": "eval_sequence_len max_prompt_len",
         "Horizon packs rows in its own order, and keeps them apart": """
-            pretraining_sample_concatenation sample_packing_sequentially""",
+            balance_labels pretrain_multipack_attn pretraining_sample_concatenation sample_packing_sequentially""",
         "Horizon changes the embedding only for added_tokens": """
             fix_untrained_tokens resize_token_embeddings_to_32x shrink_embeddings""",
         "Horizon uses the config, tokenizer and processor that come with the model": """
-            base_model_config image_resize_algorithm image_size tokenizer_config tokenizer_use_mistral_common""",
+            base_model_config image_resize_algorithm image_size processor_config processor_kwargs tokenizer_config
+            tokenizer_use_mistral_common""",
         "Horizon takes these from each row's system and chat_template_kwargs columns": """
             chat_template_kwargs default_system_message""",
         "Horizon's schedule is the plain one, with a linear warm-up": "cosine_constant_lr_ratio lr_quadratic_warmup",
@@ -327,22 +344,25 @@ AXOLOTL = Tool(
         "Horizon stops a run for a loss that is not finite, but not for a high one": "loss_watchdog_threshold",
         "Horizon saves as save_strategy says, and on SIGTERM": "dynamic_checkpoint save_first_step",
         "Horizon evaluates the loss, and generates nothing": """
-            do_bench_eval do_causal_lm_eval generate_samples lm_eval_tasks""",
+            do_bench_eval do_causal_lm_eval dpo_generate_during_eval generate_samples lm_eval_tasks""",
         "Horizon does not pass this to the tracker": """
             comet_experiment_config comet_experiment_key comet_mode comet_online hf_mlflow_log_artifacts
-            swanlab_log_model trackio_project_name wandb_log_model wandb_watch""",
+            swanlab_api_host swanlab_log_model swanlab_web_host trackio_project_name wandb_log_model wandb_watch""",
     },
     refused={
-        "quantisation-aware training (QAT)": "qat",
+        "quantisation-aware training (QAT)": "nvfp4_merge_aware qat use_onebitllms",
         "training on GPTQ weights": "gptq",
         "process reward models (PRM)": "process_reward_model",
-        "diffusion training": "diffusion",
+        "diffusion training": "diffusion diffusion_lm",
         "distillation": "kd_alpha kd_ce_alpha kd_temperature kd_trainer",
         "DoRA": "peft_use_dora",
         "ReLoRA": "jagged_restart_steps relora relora_steps",
         "LoftQ or other quantised adapters": "peft",
         "other ways to initialise LoRA, such as PiSSA": "peft_init_lora_weights",
         "LoRA on chosen or repeated layers": "peft_layer_replication peft_layers_to_transform",
+        "LoRA with a rank or an alpha for each module": "lora_alpha_pattern lora_rank_pattern",
+        "a list of modules that LoRA leaves out": "lora_exclude_modules",
+        "length-desensitised DPO (LD-DPO)": "dpo_ld_alpha",
         "training chosen rows of the embedding": "peft_trainable_token_indices",
         "renaming a tokenizer's reserved tokens": "added_tokens_overrides",
         "LISA": "lisa_n_layers",
@@ -351,10 +371,10 @@ AXOLOTL = Tool(
         "weighted preference optimisation (WPO)": "dpo_use_weighting",
         "DPO on length-normalised log-probabilities": "dpo_norm_loss",
         "PoSE": "use_pose",
-        "the DFT loss": "liger_use_token_scaling",
+        "the DFT loss": "liger_use_token_scaling use_dft",
         "training from random weights": "reinit_weights",
         "a trainer class of your own": "trainer_cls",
     },
-    off={"peft_init_lora_weights": (True,)},
+    off={"peft_init_lora_weights": (True,), "pretrain_multipack_attn": (True,)},
     defaults=_defaults,
 )

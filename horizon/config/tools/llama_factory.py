@@ -18,7 +18,7 @@ from horizon.config.tools.shared import (
 from horizon.config.translation import Conversion, Tool, Translation
 
 STAGES = {"rm": "reward models", "ppo": "PPO", "kto": "KTO", "grpo": "GRPO"}
-_VISION_TEMPLATES = re.compile(r"(?<![a-z])vl|llava|mllama|minicpm_[ov]|omni|paligemma|pixtral|glm4_?\d?v")
+_VISION_TEMPLATES = re.compile(r"(?<![a-z])vl|llava|mllama|minicpm_[ov]|omni|paligemma|pixtral|glm4_?\d?v|ocr|vision")
 _PROJECTOR = "Horizon's freeze_vision_tower covers the tower alone. To freeze a projector, name it in frozen_parameters"
 
 
@@ -86,7 +86,7 @@ def pretrain(translation: Translation) -> None:
     translation.default("packing", True)
     if translation.is_on("packing"):
         translation.default("long_rows", "split")
-        translation.differ("stage: pt joins all text and cuts it into blocks. Horizon keeps packed documents apart.")
+        translation.differ("stage: pt joins all text and cuts it into blocks. Horizon cuts only the long texts.")
     for key in ("datasets", "eval_datasets"):
         translation.values[key] = [{"format": "text"} | each for each in as_dataset_list(translation.values.get(key))]
 
@@ -107,6 +107,10 @@ def _defaults(translation: Translation) -> dict[str, Any]:
         translation.differ(f"dataset_dir: Horizon reads dataset_info.json from a local folder, not from {folder!r}.")
     if translation.values.get("adapter_name_or_path") and translation.values.get("stage") == "dpo":
         translation.differ("The reference is the model with the adapter as it was. In LLaMA-Factory it is the base.")
+    if "long_rows" not in translation.values and translation.values["datasets"]:
+        translation.differ("LLaMA-Factory shortens a long row's prompt to keep its reply. Horizon cuts the row's end.")
+    if translation.is_on("packing"):
+        translation.differ("Horizon keeps packed rows apart. LLaMA-Factory does so only with neat_packing.")
     return {"max_length": 2048}
 
 
@@ -139,33 +143,45 @@ LLAMA_FACTORY = Tool(
         "disable_shuffling": constant("train_sampling_strategy", "sequential"),
     },
     dropped={
-        SHARDING: "use_hyper_parallel use_mca use_kt kt_optimize_rule cpu_infer chunk_size",
+        SHARDING: """
+            chunk_size cpu_infer expert_model_parallel_size hyper_parallel_args kt_optimize_rule master_addr master_port
+            moe_token_dispatcher_type overlap_grad_reduce overlap_param_gather pipeline_model_parallel_size
+            sequence_parallel tensor_model_parallel_size use_distributed_optimizer use_hyper_parallel use_kt use_mca
+            virtual_pipeline_model_parallel_size""",
         KERNELS: """
-            offload_folder upcast_layernorm upcast_lmhead_output use_reentrant_gc use_unsloth use_unsloth_gc
-            use_v1_kernels""",
+            apply_rope_fusion bias_activation_fusion moe_grouped_gemm offload_folder recompute_granularity
+            upcast_layernorm upcast_lmhead_output use_reentrant_gc use_unsloth use_unsloth_gc use_v1_kernels""",
         "Horizon loads the model and the rows itself": """
-            buffer_size cache_dir data_shared_file_system hf_hub_token ms_hub_token om_hub_token tokenized_path
-            use_fast_tokenizer""",
-        "Horizon has its own logs": "include_effective_tokens_per_second print_param_status",
+            buffer_size cache_dir data_shared_file_system hf_hub_token ms_hub_token om_hub_token use_fast_tokenizer
+            visual_inputs""",
+        "Horizon has its own logs": """
+            enable_torch_profiler include_effective_tokens_per_second print_param_status profile_modules
+            profiler_active_steps profiler_output_dir profiler_profile_memory profiler_record_shapes profiler_repeat
+            profiler_wait_steps profiler_warmup_steps profiler_with_stack""",
         "They are for generating": """
-            do_sample eval_num_beams infer_backend infer_dtype length_penalty max_new_tokens num_beams
-            generation_config generation_max_length generation_num_beams
-            repetition_penalty skip_special_tokens top_k top_p use_kv_cache""",
+            do_sample eval_num_beams generation_config generation_max_length generation_num_beams infer_backend
+            infer_dtype length_penalty max_new_tokens num_beams repetition_penalty skip_special_tokens top_k top_p
+            use_kv_cache vllm_config vllm_enforce_eager vllm_gpu_util vllm_max_lora_rank vllm_maxlen""",
         "Horizon reads no video or audio": """
-            audio_sampling_rate use_audio_in_video video_fps video_max_pixels video_maxlen video_min_pixels""",
+            audio_sampling_rate use_audio_in_video video_fps video_max_pixels video_maxlen video_min_pixels
+            video_resolution""",
         UNUSED: """
-            adapter_folder apollo_layerwise apollo_proj apollo_proj_type apollo_rank apollo_scale apollo_scale_front
-            apollo_scale_type apollo_target apollo_update_interval asft_alpha badam_mask_mode badam_mode
-            badam_start_block badam_switch_interval badam_switch_mode badam_update_ratio badam_verbose
-            double_quantization freeze_extra_modules freeze_trainable_layers
-            freeze_trainable_modules galore_layerwise galore_proj_type galore_rank galore_scale galore_target
-            galore_update_interval init_special_tokens kto_chosen_weight kto_rejected_weight module_dropout
-            oft_block_size oft_rank oft_target pissa_convert pissa_iter ppo_buffer_size ppo_epochs ppo_score_norm
-            ppo_target ppo_whiten_rewards quantization_device_map quantization_method quantization_type
-            ref_model_quantization_bit reward_model_adapters reward_model_quantization_bit reward_model_type""",
+            apollo_layerwise apollo_proj apollo_proj_type apollo_rank apollo_scale apollo_scale_front apollo_scale_type
+            apollo_target apollo_update_interval asft_alpha badam_mask_mode badam_mode badam_start_block
+            badam_switch_interval badam_switch_mode badam_update_ratio badam_verbose double_quantization export_device
+            export_hub_model_id export_legacy_format export_quantization_bit export_quantization_dataset
+            export_quantization_maxlen export_quantization_nsamples export_size freeze_extra_modules
+            freeze_trainable_layers freeze_trainable_modules galore_layerwise galore_proj_type galore_rank galore_scale
+            galore_target galore_update_interval init_special_tokens kt_lora_expert_intermediate_size kt_lora_expert_num
+            kto_chosen_weight kto_rejected_weight module_dropout oft_block_size oft_rank oft_target pissa_convert
+            pissa_iter ppo_buffer_size ppo_epochs ppo_score_norm ppo_target ppo_whiten_rewards quantization_device_map
+            quantization_method quantization_type ref_model_quantization_bit reward_model_adapters
+            reward_model_quantization_bit reward_model_type""",
     },
     differs={
-        UNQUANTISED: "quantization_bit",
+        UNQUANTISED: "kt_weight_path quantization_bit",
+        "Horizon tokenises the data sets anew. To train on the tokens saved there, name that in datasets": """
+            tokenized_path""",
         "Horizon runs the model's own attention, with no shift": "shift_attn",
         _PROJECTOR: "freeze_multi_modal_projector",
         "Horizon sizes images as the model's processor does. Resize them beforehand": """
@@ -174,7 +190,7 @@ LLAMA_FACTORY = Tool(
         "Horizon shuffles all rows together. To change a data set's share, give it a weight": """
             interleave_probs mix_strategy""",
         "Horizon renders chats with the model's template, as the rows have them": """
-            default_system enable_thinking split_special_tokens tool_format""",
+            default_system enable_thinking preserve_thinking split_special_tokens tool_format""",
         "Horizon grows the vocabulary for added_tokens, and only for those": "resize_vocab",
         "Horizon leaves padding out of the loss": "ignore_pad_token_for_loss",
         "Horizon evaluates one loss, over all the evaluation data": "compute_accuracy eval_on_each_dataset",
@@ -195,6 +211,8 @@ LLAMA_FACTORY = Tool(
         "mixture-of-depths": "mixture_of_depths",
         "training from random weights": "train_from_scratch",
         "a reference other than the starting model": "ref_model ref_model_adapters",
+        "an adapter in a subfolder, other than by its whole path": "adapter_folder",
+        "added LoRA experts": "kt_use_lora_experts",
         "exporting as a job of its own": "export_dir",
     },
     off={

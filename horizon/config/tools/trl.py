@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from horizon.config.tools.shared import UNUSED
+from horizon.config.tools.shared import SHARDING, UNUSED
 from horizon.config.translation import Conversion, Tool, Translation
 
 _MIXTURE_KEYS = {"id": "path", "config": "name", "split": "split", "columns": "columns", "weight": "weight"}
 _CUTS = "Horizon cuts a row only at its end, at max_length"
+_PAIR_KEYS = ("beta", "loss_type", "max_prompt_length")
 _NAMES = ("output_dir", "run_name", "hub_model_id")
 
 
@@ -59,6 +60,13 @@ def _mixer(translation: Translation, key: str, value: Any) -> None:
         if share != 1:
             translation.differ(f"{key}: a share below 1 is a random sample here, and the first rows in the handbook.")
     translation.put("datasets", train, key)
+    if translation.values.get("stage") != "dpo" and translation.values.keys().isdisjoint(_PAIR_KEYS):
+        translation.default("packing", True)
+        translation.default("long_rows", "split")
+        translation.differ(
+            f"{key}: the handbook's script joins all rows and cuts them into blocks, and gives a chat an empty system "
+            "message if it has none. Horizon packs whole rows, keeps them apart, and adds no message."
+        )
     if "datasets" not in translation.overridden:
         translation.put("eval_datasets", test, key)
 
@@ -85,7 +93,7 @@ def _infer_stage(translation: Translation) -> None:
         translation.differ("beta has no effect under stage: sft. If this recipe is for DPO, set stage: dpo.")
         return
     translation.takes_tool_defaults = True
-    values["stage"] = "dpo"
+    translation.default("stage", "dpo")
     translation.renamed.append("beta -> stage: dpo")
     for method in ("ORPO", "KTO", "SimPO"):
         if any(method.lower() in str(values.get(name)).lower() for name in _NAMES):
@@ -122,19 +130,23 @@ TRL = Tool(
     renamed={"text_column": "dataset_text_field"},
     converted={
         "dataset_mixture": Conversion("`datasets`, and `eval_split` from its `test_split_size`.", _mixture),
-        "dataset_mixer": Conversion("`datasets` and `eval_datasets`, by `dataset_splits`.", _mixer),
+        "dataset_mixer": Conversion("`datasets` and `eval_datasets`, by `dataset_splits`. SFT packs.", _mixer),
         "max_prompt_length": Conversion("Marks a DPO recipe. The prompt gets no limit of its own.", _prompt_length),
         "packing_strategy": Conversion("`bfd_split` and `wrapped` set `long_rows: split`.", _packing_strategy),
     },
     dropped={
-        "Horizon uploads nothing": "hub_model_revision",
+        "Horizon uploads nothing": "hub_model_revision push_to_hub_revision",
+        SHARDING: "accelerate_config machine_rank main_process_ip main_process_port num_machines",
+        "Horizon loads, pads and packs the rows itself": """
+            chars_per_token dataset_batch_size label_pad_token_id num_of_sequences padding_value""",
         "Horizon picks its own kernels": "use_flash_attention_2 use_liger_loss use_logits_to_keep",
         UNUSED: """
             dataset_configs dataset_splits discopop_tau f_alpha_divergence_coef ref_model_mixup_alpha
             ref_model_sync_steps""",
     },
     differs={
-        _CUTS: "max_completion_length truncation_mode",
+        _CUTS: "max_completion_length max_target_length truncation_mode truncation_side",
+        "Horizon evaluates the loss, and generates nothing": "generate_during_eval",
         "Horizon prepares the rows itself": "dataset_kwargs",
         "Horizon adds no empty system message": "auto_insert_empty_system_msg",
         "Horizon uses the tokenizer that comes with the model": "tokenizer_name_or_path",
@@ -158,6 +170,7 @@ TRL = Tool(
         "ref_model_mixup_alpha": (0.6,),
         "ref_model_sync_steps": (512,),
         "truncation_mode": ("keep_start",),
+        "truncation_side": ("right",),
     },
     defaults=_defaults,
 )
