@@ -48,6 +48,13 @@ def as_bool(value: Any) -> Any:
     return _BOOL_WORDS.get(value.lower(), value) if isinstance(value, str) else value
 
 
+def as_number(value: Any) -> Any:
+    """Read a number in quotes, as validation would later. Other values pass through."""
+    if isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,18}(\.[0-9]+)?([eE]-?[0-9]{1,2})?", value):
+        return int(value) if value.lstrip("-").isdigit() else float(value)
+    return value
+
+
 def split_commas(value: Any) -> Any:
     """Read `a, b` as a list. Other values pass through."""
     return [name.strip() for name in value.split(",")] if isinstance(value, str) else value

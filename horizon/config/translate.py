@@ -11,7 +11,7 @@ from typing import Any, get_args
 
 from horizon.config import foreign
 from horizon.config.datasets import gather_datasets, translate_dataset
-from horizon.config.schema import PairLoss, as_bool, shown, split_commas, unknown_key
+from horizon.config.schema import PairLoss, as_bool, as_number, shown, split_commas, unknown_key
 from horizon.config.tools import AXOLOTL, LLAMA_FACTORY, TOOLS, llama_factory, shared
 from horizon.config.tools.axolotl_datasets import read_entry
 from horizon.config.tools.axolotl_prompts import write_prompt
@@ -29,6 +29,12 @@ _BLANK_IS_DEFAULT = (
     *("seed", "optim", "lr_scheduler_type", "max_grad_norm", "adam_beta1", "adam_beta2", "adam_epsilon", "streaming"),
     *("num_train_epochs", "gradient_accumulation_steps", "env", "early_stopping_patience"),
     *("added_tokens", "last_reply_only"),
+)
+# Translations compute with these before they are validated.
+_NUMBERS = (
+    *("lora_r", "lora_rank", "per_device_train_batch_size", "gradient_accumulation_steps", "batch_size", "max_steps"),
+    *("num_train_epochs", "warmup_steps", "evals_per_epoch", "saves_per_epoch", "eval_steps", "save_steps"),
+    "router_aux_loss_coef",
 )
 # The keys of CommandSettings, and what a script does in their place.
 _COMMAND_KEYS = {
@@ -65,6 +71,8 @@ def identify(keys: Collection[str]) -> Tool | None:
 
 def _expand_key(spelling: str, value: Any) -> dict[str, Any]:
     """Horizon's keys and values for one key, which may be another trainer's."""
+    if foreign.RENAMED.get(spelling, spelling) in _NUMBERS:
+        value = as_number(value)
     if spelling == "model_init_kwargs":
         if not isinstance(value, dict | None) or any(key not in _MODEL_ARGUMENTS for key in value or ()):
             raise UsageError(f"{spelling} cannot be {shown(value)}: it may hold only {', '.join(_MODEL_ARGUMENTS)}.")
@@ -112,7 +120,8 @@ def normalise_keys(values: dict[str, Any], translation: Translation) -> dict[str
                 both = f"{shown(result[key])} and {shown(value)}"
                 translation.problems.append(f"{spelled[key]} and {spelling} both set {key}, to {both}. Keep one.")
     # Axolotl warms up by default, so a 0 must not stay the blank that it became.
-    if result.get("warmup_steps") is None and 0 in (values.get("warmup_ratio"), values.get("warmup_steps")):
+    warmups = [as_number(values.get(key)) for key in ("warmup_ratio", "warmup_steps")]
+    if result.get("warmup_steps") is None and 0 in warmups:
         result["warmup_steps"] = 0
     return result
 

@@ -154,6 +154,8 @@ def test_an_axolotl_recipe_takes_axolotls_defaults(read):
         ("dataset_mixer: {a: 1.0}\nmax_prompt_length: 9", {"stage": "dpo", "packing": None, "long_rows": None}),
         (FACTORY + "use_mca: true\npipeline_model_parallel_size: 4\nmoe_grouped_gemm: true", {"max_length": 2048}),
         (MIXTURE + "router_aux_loss_coef: 0.5\ngradient_accumulation_steps: 4", {"router_aux_loss_coef": 0.125}),
+        (FACTORY + "lora_rank: '4'\nwarmup_ratio: '0.1'", {"lora_alpha": 8, "warmup_steps": 0.1}),
+        (LORA + "num_epochs: '2'\nsaves_per_epoch: '2'\nwarmup_steps: '0'", {"save_steps": 0.25, "warmup_steps": 0}),
         ("fp16: true\nbf16: false", {"bf16": None}),
     ],
 )
@@ -187,6 +189,8 @@ def test_basic_keys_keep_horizons_defaults_and_say_what_differs(read, text, same
         (FACTORY + "packing: true", "only with neat_packing"),
         (FACTORY + "tokenized_path: saved", "tokenises the data sets anew"),
         (LORA + "pretrain_multipack_attn: false", "keeps them apart"),
+        (FACTORY + "lora_target: all", "experts and routers"),
+        (LORA + "lora_target_linear: true", "experts and routers"),
         (FACTORY, "If the model has none"),
         (LORA + "chat_template: llama3", "chat_template: llama3 gives way"),
         (LORA + "optimizer: adamw_torch_4bit", "adamw_torch_4bit becomes adamw_8bit"),

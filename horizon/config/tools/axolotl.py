@@ -16,6 +16,7 @@ from horizon.config.tools.shared import (
     read_chat_template,
     tracker,
     variable,
+    warn_of_all_linear,
 )
 from horizon.config.translation import Conversion, Tool, Translation, written
 
@@ -47,6 +48,7 @@ def _target_linear(translation: Translation, key: str, _: Any) -> None:
     if any(name in str(named) for name in ("embed_tokens", "lm_head")):
         translation.refuse("lora_target_modules", named, "LoRA on the embedding or the head", "Remove those names")
     translation.put("lora_target_modules", "all-linear", key)
+    warn_of_all_linear(translation, "Axolotl")
 
 
 def _preference(translation: Translation, key: str, value: Any) -> None:

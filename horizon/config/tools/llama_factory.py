@@ -14,6 +14,7 @@ from horizon.config.tools.shared import (
     add_tokens,
     constant,
     read_chat_template,
+    warn_of_all_linear,
 )
 from horizon.config.translation import Conversion, Tool, Translation
 
@@ -43,6 +44,7 @@ def _default_lora(translation: Translation) -> None:
         translation.default("lora_alpha", 2 * rank)
     translation.default("lora_dropout", 0.0)
     translation.default("lora_target_modules", "all-linear")
+    warn_of_all_linear(translation, "LLaMA-Factory")
 
 
 def _lora_target(translation: Translation, key: str, value: Any) -> None:

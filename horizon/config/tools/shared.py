@@ -47,6 +47,15 @@ def read_chat_template(translation: Translation, key: str, value: Any) -> None:
         )
 
 
+def warn_of_all_linear(translation: Translation, tool: str) -> None:
+    """For a tool that lists the model's linear modules itself. Fused experts and routers are not among those."""
+    if translation.values.get("lora_target_modules") == "all-linear":
+        translation.differ(
+            f"In a MoE, all-linear may also adapt experts and routers that {tool} leaves out. For attention alone, "
+            "name its projections in lora_target_modules."
+        )
+
+
 def tracker(name: str) -> Conversion:
     return Conversion(f"Adds `{name}` to `report_to`.", lambda translation, key, _: translation.add_tracker(name, key))
 
