@@ -9,13 +9,16 @@ import yaml
 from horizon import TrainingArguments, UsageError
 from horizon.config import foreign
 from horizon.config.arguments import lora_target_pattern
-from horizon.config.recipe import read_recipe
+from horizon.config.recipe import load_recipe, read_recipe
 from horizon.config.schema import RecipeError
 from horizon.config.tools import TOOLS
 from horizon.config.writing import recipe_text
+from horizon.data import prepare
+from tests.data.samples import tokenizer, trained, write_jsonl
 
 AXOLOTL = "base_model: m\n"
 LORA = AXOLOTL + "adapter: lora\n"
+STOPPING = AXOLOTL + "early_stopping_patience: 3\nval_set_size: 0.1\neval_steps: 10\n"
 FACTORY = "dataset: a\ntemplate: qwen\n"
 MIXTURE = "dataset_mixture: {datasets: [{id: a, config: b, columns: [messages], weight: 0.5}], test_split_size: 9}\n"
 TEMPLATE = "{% for m in messages %}\n{{ m.content }} é \n{% endfor %}"
@@ -75,8 +78,16 @@ def test_an_axolotl_recipe_takes_axolotls_defaults(read):
         (LORA + "lora_modules_to_save: [lm_head]\nlora_model_dir: a", {"adapter_name_or_path": "a"}),
         (
             AXOLOTL + "tokens: [<a>]\nspecial_tokens: {additional_special_tokens: [<b>]}",
-            {"added_tokens": ["<b>", "<a>"]},
+            {"added_tokens": ["<a>", "<b>"]},
         ),
+        (
+            LORA + "tokens: [<a>, <e>]\nspecial_tokens: {pad_token: <p>, eos_token: <e>}",
+            {"added_tokens": ["<e>", "<p>", "<a>"], "eos_token": "<e>", "pad_token": "<p>"},
+        ),
+        (AXOLOTL + "special_tokens: {pad_token: <p>}", {"added_tokens": None, "pad_token": "<p>"}),
+        (STOPPING + "save_steps: 20", {"load_best_model_at_end": True}),
+        (STOPPING + "save_steps: 20\nload_best_model_at_end: false", {"load_best_model_at_end": False}),
+        (AXOLOTL + "early_stopping_patience: no", {"early_stopping_patience": None, "max_length": None}),
         (AXOLOTL + "rl: dpo\nrpo_alpha: 0.5", {"loss_type": ["sigmoid", "sft"], "loss_weights": [1, 0.5]}),
         (
             FACTORY + "stage: dpo\npref_loss: hinge\npref_ftx: 2",
@@ -106,8 +117,21 @@ def test_an_axolotl_recipe_takes_axolotls_defaults(read):
         ),
         (
             AXOLOTL + "datasets: [{path: a, type: {field_instruction: q, field_output: r}}]",
-            {"datasets": [{"path": "a", "format": "alpaca", "columns": {"instruction": "q", "output": "r"}}]},
+            {
+                "datasets": [
+                    {"path": "a", "format": "alpaca", "columns": {"instruction": "q", "output": "r", "system": "input"}}
+                ]
+            },
         ),
+        (
+            AXOLOTL + "rl: dpo\ndatasets: [{path: a, type: chat_template, field_messages: talk}]",
+            {"datasets": [{"path": "a", "columns": {"prompt": "talk"}}]},
+        ),
+        (
+            AXOLOTL + "rl: dpo\ndatasets: [{path: a, type: chatml.default}, {path: b, type: passthrough}]",
+            {"datasets": [{"path": "a"}, {"path": "b"}]},
+        ),
+        (AXOLOTL + "datasets: [{path: a, shards: 4, weight: 0.5}]", {"datasets": [{"path": "a", "weight": 0.125}]}),
         (FACTORY, {"use_peft": True, "lora_r": 8, "lora_alpha": 16, "lora_dropout": 0, "max_length": 2048}),
         (FACTORY + "lora_rank: 32\nlora_target: q, v", {"lora_alpha": 64, "lora_target_modules": ["q", "v"]}),
         (FACTORY + "finetuning_type: full\nlora_rank: 32", {"use_peft": None, "freeze_vision_tower": None}),
@@ -126,8 +150,12 @@ def test_an_axolotl_recipe_takes_axolotls_defaults(read):
         ),
         ("dataset_name: a\nbeta: 0.01", {"stage": "dpo", "learning_rate": 1e-6, "assistant_only_loss": None}),
         ("dataset_mixture: {datasets: [{id: a, columns: [chosen, rejected]}]}", {"stage": "dpo"}),
-        ("dataset_mixer: {a: 1.0}", {"eval_datasets": [{"path": "a", "split": "test"}]}),
+        ("dataset_mixer: {a: 1.0}", {"eval_datasets": [{"path": "a", "split": "test"}], "packing": True}),
+        ("dataset_mixer: {a: 1.0}\nmax_prompt_length: 9", {"stage": "dpo", "packing": None, "long_rows": None}),
+        (FACTORY + "use_mca: true\npipeline_model_parallel_size: 4\nmoe_grouped_gemm: true", {"max_length": 2048}),
         (MIXTURE + "router_aux_loss_coef: 0.5\ngradient_accumulation_steps: 4", {"router_aux_loss_coef": 0.125}),
+        (FACTORY + "lora_rank: '4'\nwarmup_ratio: '0.1'", {"lora_alpha": 8, "warmup_steps": 0.1}),
+        (LORA + "num_epochs: '2'\nsaves_per_epoch: '2'\nwarmup_steps: '0'", {"save_steps": 0.25, "warmup_steps": 0}),
         ("fp16: true\nbf16: false", {"bf16": None}),
     ],
 )
@@ -157,13 +185,23 @@ def test_basic_keys_keep_horizons_defaults_and_say_what_differs(read, text, same
         (LORA + "load_in_8bit: true", "unquantised"),
         (AXOLOTL + "adapter: qlora", "unquantised"),
         (FACTORY + "quantization_bit: 4", "unquantised"),
+        (FACTORY, "cuts the row's end"),
+        (FACTORY + "packing: true", "only with neat_packing"),
+        (FACTORY + "tokenized_path: saved", "tokenises the data sets anew"),
+        (LORA + "pretrain_multipack_attn: false", "keeps them apart"),
+        (FACTORY + "lora_target: all", "experts and routers"),
+        (LORA + "lora_target_linear: true", "experts and routers"),
         (FACTORY, "If the model has none"),
         (LORA + "chat_template: llama3", "chat_template: llama3 gives way"),
         (LORA + "optimizer: adamw_torch_4bit", "adamw_torch_4bit becomes adamw_8bit"),
         (LORA + "datasets: [{path: a, type: alpaca}]", "a prompt of its own"),
+        (AXOLOTL + "rl: dpo\ndatasets: [{path: a, type: llama3.prompt_pairs}]", "as bare text"),
+        (LORA + "datasets: [{path: a, roles_to_train: []}]", "each reply"),
         (LORA + "datasets: [{path: a, drop_system_message: true}]", "keeps system messages"),
         (LORA + "datasets: [{path: a, type: completion}, b]", "holds for every data set"),
         (LORA + "special_tokens: {bos_token: <s>}", "bos_token: <s> is not set"),
+        (LORA + "special_tokens: {pad_token: <p>}", "the head then train whole"),
+        (STOPPING + "save_steps: 15", "ends on its last weights"),
         (AXOLOTL + "lora_r: 8", "all weights train"),
         (LORA + "model_config: {output_router_logits: true}", "set router_aux_loss_coef"),
         ("neftune_noise_alpha: 5", "no noise"),
@@ -183,11 +221,14 @@ def test_what_changes_the_result_is_warned_of(read, text, warning):
         (FACTORY + "adapter_name_or_path: a\ncreate_new_adapter: true", "a second adapter"),
         (AXOLOTL + "unfrozen_parameters: [lm_head]", "frozen_parameters"),
         (AXOLOTL + "datasets: [{path: a, roles_to_train: [user]}]", "chosen roles"),
+        (AXOLOTL + "datasets: [{path: a, type: {format: '{question}'}}]", "text with {instruction}"),
         (AXOLOTL + "datasets: [{path: a, roles: {user: [gpt]}}]", "words for roles"),
         (FACTORY + "adapter_name_or_path: a\nfinetuning_type: full", "horizon merge"),
         ("stage: dpo\nloss_type: [sigmoid, sft]\nloss_weights: [1]", "one for each"),
         (LORA + "use_peft: false", "adapter and use_peft both"),
         (FACTORY + "use_galore: true\ngalore_rank: 8", "GaLore"),
+        (FACTORY + "adapter_name_or_path: a\nadapter_folder: b", "subfolder"),
+        (LORA + "lora_rank_pattern: {q_proj: 4}", "a rank or an alpha for each module"),
         (FACTORY + "stage: kto", "KTO"),
         (FACTORY + "stage: dpo\npref_loss: simpo", "simpo"),
         (FACTORY + "finetuning_type: oft\nlora_alpha: 8", "OFT"),
@@ -235,10 +276,72 @@ def test_a_templates_text_reaches_the_run(read, tmp_path, monkeypatch):
         assert Path(args.chat_template_path).read_text(encoding="utf-8") == TEMPLATE
 
 
+TASK = "Below is an instruction that describes a task{}. Write a response that appropriately completes the request."
+PAIRED = TASK.format(", paired with an input that provides further context")
+
+
+@pytest.mark.parametrize(
+    ("kind", "prompts"),
+    [
+        (
+            "alpaca",
+            [
+                PAIRED + "\n\n### Instruction:\nAdd {x}\n\n### Input:\n1 2\n\n### Response:\n",
+                TASK.format("") + "\n\n### Instruction:\nGreet\n\n### Response:\n",
+            ],
+        ),
+        (
+            "alpaca:chat",
+            [
+                f"SYSTEM: {PAIRED}\nUSER: Add {{x}}\n1 2\nASSISTANT:",
+                f"SYSTEM: {TASK.format('')}\nUSER: Greet\nASSISTANT:",
+            ],
+        ),
+        (
+            {"system_prompt": "Be {é}.", "format": '"{input}" {instruction}\\', "no_input_format": "[{instruction}]"},
+            ['Be {é}."1 2" Add {x}\\', "Be {é}.[Greet]"],
+        ),
+    ],
+)
+def test_a_base_model_trains_on_axolotls_prompt(read, tmp_path, kind, prompts):
+    recipe = read(LORA + yaml.safe_dump({"chat_template": "chatml", "datasets": [{"path": "a", "type": kind}]}))
+    assert "gives way" not in " ".join(recipe.translation.differences)
+    rows = [{"instruction": "Add {x}", "input": "1 2", "output": "3"}, {"instruction": "Greet", "output": "Hi"}]
+    args, tok = recipe.arguments(), tokenizer(None, adds_bos=True)
+    args.datasets[0].path = write_jsonl(tmp_path / "rows.jsonl", rows)
+    encoded = list(prepare(args, tok, None).train)
+    assert [tok.decode(row.input_ids) for row in encoded] == [f"<s>{prompts[0]}3</s>", f"<s>{prompts[1]}Hi</s>"]
+    assert [trained(tok, row) for row in encoded] == [["3</s>"], ["Hi</s>"]]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        AXOLOTL + "datasets: [{path: a, type: alpaca}]",
+        "deepspeed: z.json\ndatasets: [{path: a, type: alpaca}]",
+        LORA + "datasets: [{path: a, type: alpaca}]\nchat_template_path: t.jinja",
+        LORA + "datasets: [{path: a, type: alpaca}, {path: b, type: chat_template}]",
+        LORA + "datasets: [{path: a, type: alpaca}]\ntest_datasets: [{path: b, type: 'alpaca:chat'}]",
+        LORA + "datasets: [{path: a, type: {field_system: system}}]",
+    ],
+)
+def test_rows_stay_chats_where_axolotls_prompt_cannot_be_the_template(read, text):
+    recipe = read(text)
+    assert recipe.chat_template is None and recipe.args.datasets[0].columns.get("system") != "input"
+    assert "renders the row as a chat" in " ".join(recipe.translation.differences)
+
+
 def test_a_pattern_of_targets_stays_whole(read):
     pattern = r"layers\.\d{1,2}\.(q|v)_proj"
     assert lora_target_pattern(read(LORA + f"lora_target_modules: '{pattern}'").args) == pattern
     assert lora_target_pattern(read(LORA + "lora_target_modules: self_attn.q_proj").args) is None
+
+
+def test_a_run_says_that_it_was_taken_for_dpo(tmp_path, caplog):
+    (path := tmp_path / "recipe.yaml").write_text("dataset_name: a\nbeta: 0.05")
+    with caplog.at_level("INFO", "horizon"):
+        load_recipe(path)
+    assert "stage: dpo" in caplog.text
 
 
 def test_no_secret_is_repeated(read):

@@ -10,6 +10,7 @@ SHARDING = "Horizon does its own offloading, with no launcher"
 KERNELS = "Horizon picks its own kernels and plans its own memory"
 UNUSED = "They tune a method that is off, or that is refused by its own key"
 UNQUANTISED = "Horizon trains on the unquantised base, which takes more host memory"
+OWN_TEMPLATE = "gives way to the model's own chat template"
 
 # Horizon's optimizer, and the other names of the same update.
 OPTIMIZERS = {
@@ -41,8 +42,17 @@ def read_chat_template(translation: Translation, key: str, value: Any) -> None:
         translation.put("chat_template_path", value, key)
     elif value not in ("jinja", "tokenizer_default") and not translation.values.get("chat_template_path"):
         translation.differ(
-            f"{written(key, value)} gives way to the model's own chat template. If the model has none, or you want "
-            "another, set chat_template_path to a Jinja file or to a chat model."
+            f"{written(key, value)} {OWN_TEMPLATE}. If the model has none, or you want another, set "
+            "chat_template_path to a Jinja file or to a chat model."
+        )
+
+
+def warn_of_all_linear(translation: Translation, tool: str) -> None:
+    """For a tool that lists the model's linear modules itself. Fused experts and routers are not among those."""
+    if translation.values.get("lora_target_modules") == "all-linear":
+        translation.differ(
+            f"In a MoE, all-linear may also adapt experts and routers that {tool} leaves out. For attention alone, "
+            "name its projections in lora_target_modules."
         )
 
 
