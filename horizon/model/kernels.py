@@ -1,6 +1,7 @@
 """Running a block under an activation policy, with fused kernels from `torch.compile` where they pay."""
 
 import functools
+import inspect
 import logging
 from collections.abc import Callable
 from typing import Any, Literal
@@ -32,6 +33,10 @@ _MATMUL_OPERATORS = [
     torch.ops.aten._scaled_mm.default,
     torch.ops.aten.max.default,  # The scale of an FP8 operand is one number, and takes a whole pass to find.
 ]
+_SELECTIVE_OPTIONS: dict[str, Any] = {"use_reentrant": False}
+# What a selective checkpoint keeps is no weight, so `stream/graphs.py` need not see it. Newer torch wants to be told.
+if "respect_saved_tensors_hooks" in inspect.signature(checkpoint).parameters:
+    _SELECTIVE_OPTIONS["respect_saved_tensors_hooks"] = False
 _OPTIONS: dict[str, Any] = {
     # Otherwise a norm's kernel is chosen by the number of tokens, and a batch past the threshold compiles again.
     "triton.mix_order_reduction_non_strict_mode": True,
@@ -75,15 +80,11 @@ _products_contexts.cache_hash = repr(_ATTENTION_OPERATORS + _MATMUL_OPERATORS)  
 
 
 def _keep_attention(forward: Any, module: nn.Module, args: Any, kwargs: Any, anchor: Tensor) -> Any:
-    return checkpoint(
-        lambda _: forward(module, args, kwargs), anchor, use_reentrant=False, context_fn=_attention_contexts
-    )
+    return checkpoint(lambda _: forward(module, args, kwargs), anchor, context_fn=_attention_contexts, **_SELECTIVE_OPTIONS)
 
 
 def _keep_products(forward: Any, module: nn.Module, args: Any, kwargs: Any, anchor: Tensor) -> Any:
-    return checkpoint(
-        lambda _: forward(module, args, kwargs), anchor, use_reentrant=False, context_fn=_products_contexts
-    )
+    return checkpoint(lambda _: forward(module, args, kwargs), anchor, context_fn=_products_contexts, **_SELECTIVE_OPTIONS)
 
 
 # A function for each, because the compiler takes a checkpoint's policy only as a constant.

@@ -14,7 +14,7 @@ from horizon.checkpoint.repository import Repository
 from horizon.checkpoint.vocabulary import Vocabulary
 from horizon.config import TrainingArguments
 from horizon.data.row import digest
-from horizon.errors import HorizonError, UsageError
+from horizon.errors import HorizonError, UsageError, first_paragraph
 from horizon.model.skeleton import is_vision_language
 from horizon.store.machine import remembered
 from horizon.verify.compare import verify
@@ -70,8 +70,8 @@ def may_run_flat(config: PreTrainedConfig, args: TrainingArguments, *, images: b
         if _keeps_documents_apart(config, args, images=images):
             return True
         reason = "would not keep the documents of a flat batch apart"
-    except UsageError:
-        reason = "cannot take flat batches"
+    except UsageError as error:
+        reason = f"cannot take flat batches ({first_paragraph(error.__cause__ or error)[:200]})"
     level = logging.WARNING if args.packing else logging.INFO
     logger.log(level, "'%s' %s, so rows are padded instead.", config.model_type, reason)
     return False
