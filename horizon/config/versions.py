@@ -14,8 +14,8 @@ from horizon.errors import UsageError, first_paragraph
 
 logger = logging.getLogger(__name__)
 
-TESTED = {"torch": ((2, 11), (2, 13)), "transformers": ((5, 17), (5, 27))}
-"""The oldest and the newest release of each on which the tests have passed."""
+TESTED = {"torch": ((2, 11), (2, 16)), "transformers": ((5, 17), (5, 27))}
+"""The oldest and the newest release of each on which the CPU tests have passed."""
 
 
 @functools.cache

@@ -80,11 +80,15 @@ _products_contexts.cache_hash = repr(_ATTENTION_OPERATORS + _MATMUL_OPERATORS)  
 
 
 def _keep_attention(forward: Any, module: nn.Module, args: Any, kwargs: Any, anchor: Tensor) -> Any:
-    return checkpoint(lambda _: forward(module, args, kwargs), anchor, context_fn=_attention_contexts, **_SELECTIVE_OPTIONS)
+    return checkpoint(
+        lambda _: forward(module, args, kwargs), anchor, context_fn=_attention_contexts, **_SELECTIVE_OPTIONS
+    )
 
 
 def _keep_products(forward: Any, module: nn.Module, args: Any, kwargs: Any, anchor: Tensor) -> Any:
-    return checkpoint(lambda _: forward(module, args, kwargs), anchor, context_fn=_products_contexts, **_SELECTIVE_OPTIONS)
+    return checkpoint(
+        lambda _: forward(module, args, kwargs), anchor, context_fn=_products_contexts, **_SELECTIVE_OPTIONS
+    )
 
 
 # A function for each, because the compiler takes a checkpoint's policy only as a constant.

@@ -10,7 +10,7 @@ from transformers.models.llama import modeling_llama
 from horizon.cli import main
 from horizon.config import TrainingArguments
 from horizon.errors import UsageError
-from horizon.model import calls
+from horizon.model import attention, calls
 from horizon.model.router import RouterLoss
 from horizon.model.template import Template
 from horizon.stream.gradients import Gradients
@@ -174,6 +174,12 @@ def test_a_model_that_cannot_run_flat_says_so_once(model_type, notes):
     assert not may_run_flat(tiny_config(model_type), PACKING, images=False)
     (note,) = (note for note in notes if "padded" in note)
     assert f"'{model_type}'" in note
+
+
+def test_an_error_in_the_check_of_flat_batches_is_quoted(monkeypatch, notes):
+    monkeypatch.setattr(attention, "_attend_in_buckets", lambda *_: 1 / 0)
+    assert not may_run_flat(tiny_config("llama"), ARGS, images=False)
+    assert "cannot take flat batches (division by zero)" in notes[-1]
 
 
 def test_the_check_of_flat_batches_is_remembered_for_one_config(monkeypatch):
