@@ -153,6 +153,7 @@ def cached(base, tmp_path, monkeypatch):
 def test_a_model_from_a_revision_never_gets_another_revisions_tokenizer(cached):
     model = AutoModelForCausalLM.from_pretrained(cached("second", "2", "second"))
     model.config.name_or_path = "tiny/base"
+    model.config._commit_hash = None  # Only older transformers record it.
     main = cached("main", "1", "main")
     with pytest.raises(UsageError, match="pass its tokenizer as processing_class"):
         _ = Source(model, TrainingArguments()).processor

@@ -94,7 +94,8 @@ def finish(trainer):
     trainer.evaluate()
     trainer.save_model()
     trainer.accelerator.print("Done.", trainer.hub_model_id)
-    trainer.end()
+    if hasattr(transformers.Trainer, "end"):  # transformers 5.17 lacks it.
+        trainer.end()
     return trainer
 
 

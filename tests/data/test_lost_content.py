@@ -126,7 +126,6 @@ def test_any_other_loss_is_warned_of_also_from_the_cache(template, row, cause, c
 
 
 CLEAN = {
-    "reasoning under another name": ("gptoss", THOUGHT),
     "reasoning under two names": ("qwen3", reply(reasoning_content="Hm.", reasoning="Hm.")),
     "inline reasoning": ("qwen3", reply("<think>\nHm.\n</think>\n\n5")),
     "escaped arguments": ("qwen2_5", reply("", tool_calls=[call('"é"\n')]) | {"tools": TOOLS}),
@@ -159,6 +158,15 @@ CLEAN = {
 @pytest.mark.parametrize(("template", "row"), CLEAN.values(), ids=CLEAN)
 def test_a_clean_row_draws_no_warning(template, row, caplog):
     assert len(read(template, [row]).train) == 1 and not warnings(caplog)
+
+
+def test_reasoning_under_another_name_is_lost_only_if_it_is_not_rendered(caplog):
+    """This template reads `thinking`, which only newer transformers fill in from `reasoning_content`."""
+    if "Count up." in tokenizer_of("gptoss").apply_chat_template(THOUGHT["messages"], tokenize=False):
+        assert len(read("gptoss", [THOUGHT]).train) == 1 and not warnings(caplog)
+    else:
+        with pytest.raises(UsageError, match="leaves out the reasoning"):
+            read("gptoss", [THOUGHT])
 
 
 def test_what_max_length_cuts_off_is_not_the_templates_fault():

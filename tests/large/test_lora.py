@@ -35,7 +35,9 @@ def compare_gradients(model_type, targets, dropout, device, *, fused=False, **mo
     config = LoraConfig(
         r=4, lora_alpha=12, lora_dropout=dropout, target_modules=targets, init_lora_weights=False, **more
     )
-    model = get_peft_model(tiny_model(model_type), config).base_model.model.to(device)
+    plain = tiny_model(model_type)
+    plain.set_attn_implementation("eager")  # In transformers 5.17, SDPA leaves Gemma 2's soft cap out.
+    model = get_peft_model(plain, config).base_model.model.to(device)
     settings = {"lora_target_modules": targets, "lora_dropout": dropout, "torch_compile": fused}
     settings |= {key if key == "use_rslora" else f"lora_{key}": value for key, value in more.items()}
     rig = Rig(blueprint_of(model_type, **LORA | settings, use_cpu=device == "cpu"))
