@@ -108,6 +108,13 @@ class TrainingArguments(Settings):
         default_factory=list,
         description="Leave the parameters that match these patterns, such as `*.mlp.*`, as they are.",
     )
+    trainable_parameters: list[Text] = Field(
+        default_factory=list,
+        description="Train only the parameters whose names begin with a match of one of these regular expressions.",
+    )
+    trainable_layers: Integer = Field(
+        default=0, description="Train only this many of the last layers, or of the first if it is negative."
+    )
     use_peft: bool = Field(default=False, description="Train a LoRA adapter on the frozen model.")
     lora_r: Integer = Field(default=16, gt=0, description="The adapter's rank.")
     lora_alpha: Integer = Field(default=32, gt=0, description="The adapter's output is scaled by this over its rank.")
@@ -293,6 +300,11 @@ class TrainingArguments(Settings):
         # A regular expression stays whole, although it may hold a comma.
         return [value] if isinstance(value, str) and _PATTERN.search(value) else split_commas(value)
 
+    @field_validator("trainable_parameters", mode="before")
+    @classmethod
+    def _list_expressions(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
     @field_validator("loss_type", mode="before")
     @classmethod
     def _only_entry(cls, value: Any) -> Any:
@@ -358,7 +370,17 @@ class TrainingArguments(Settings):
             yield "packing needs a length to fill. Set max_length."
         if self.load_best_model_at_end or self.save_strategy == "best":
             yield from self._best_model_conflicts()
+        yield from self._trainable_conflicts()
         yield from self._stage_conflicts()
+
+    def _trainable_conflicts(self) -> Iterator[str]:
+        if self.use_peft and (self.trainable_parameters or self.trainable_layers):
+            yield "trainable_parameters and trainable_layers are for full tuning. With LoRA, use lora_modules_to_save."
+        for pattern in self.trainable_parameters:
+            try:
+                re.compile(pattern)
+            except re.error as error:
+                yield f"trainable_parameters has {shown(pattern)}, which is no regular expression: {error}."
 
     def _stage_conflicts(self) -> Iterator[str]:
         if self.stage != "dpo":

@@ -34,7 +34,7 @@ _BLANK_IS_DEFAULT = (
 _NUMBERS = (
     *("lora_r", "lora_rank", "per_device_train_batch_size", "gradient_accumulation_steps", "batch_size", "max_steps"),
     *("num_train_epochs", "warmup_steps", "evals_per_epoch", "saves_per_epoch", "eval_steps", "save_steps"),
-    "router_aux_loss_coef",
+    *("router_aux_loss_coef", "freeze_trainable_layers"),
 )
 # The keys of CommandSettings, and what a script does in their place.
 _COMMAND_KEYS = {

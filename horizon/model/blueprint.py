@@ -16,8 +16,9 @@ from horizon.model.adapters import Adapters, has_dropout
 from horizon.model.costs import model_costs
 from horizon.model.device import choose_device, may_fuse, uses_bf16
 from horizon.model.fp8 import check_fp8
+from horizon.model.freezing import freeze
 from horizon.model.lora import Lora
-from horizon.model.skeleton import build_skeleton, freeze, vision_tower
+from horizon.model.skeleton import build_skeleton
 from horizon.model.token_tables import has_new_tokens, table_tensors
 from horizon.model.units import plan_units
 from horizon.store.layout import StateFormat
@@ -74,9 +75,7 @@ class Blueprint:
         if self._lora:
             self._lora.apply(model)
         # As in peft, a saved module trains although the model that was passed in is frozen.
-        freeze(model, () if self._lora else self._frozen, self.args.frozen_parameters)
-        if self.args.freeze_vision_tower:
-            vision_tower(model).requires_grad_(False)
+        freeze(model, () if self._lora else self._frozen, self.args)
         for module in model.modules() if disables_dropout(self.args) else ():
             # Some dropout modules have a rate that does not come from the config.
             if isinstance(module, torch.nn.Dropout):

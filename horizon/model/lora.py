@@ -145,6 +145,9 @@ class Lora:
                 f"Horizon adapts linear projections and experts, but not the head, embeddings or convolutions such as "
                 f"{name}: {self._fix(fix)}"
             )
+        if isinstance(base, nn.Linear) and "Router" in type(base).__name__:  # peft takes its result for a projection's.
+            fix = "set lora_target_modules to names such as [q_proj, v_proj]"
+            raise UsageError(f"peft cannot adapt the router {name}: {self._fix(fix)}")
         has_parts = any(True for child in base.children() for _ in child.parameters())
         if adapts_weight(layer) and (has_parts or isinstance(base, nn.Linear | nn.Embedding | nn.Conv1d)):
             fix = "remove it from lora_target_parameters. Linear projections go in lora_target_modules"

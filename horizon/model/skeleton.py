@@ -2,8 +2,6 @@
 
 import copy
 import re
-from collections.abc import Collection
-from fnmatch import fnmatchcase
 
 import torch
 from accelerate import init_empty_weights
@@ -26,22 +24,6 @@ def vision_tower(model: PreTrainedModel) -> torch.nn.Module:
     if tower is model:
         raise UsageError(f"'{model.config.model_type}' has no vision tower: remove freeze_vision_tower")
     return tower
-
-
-def freeze(model: PreTrainedModel, names: Collection[str], patterns: Collection[str]) -> None:
-    """Freeze the parameters that have these names or match these patterns. A tied one goes by any of its names."""
-    tensors = model.state_dict(keep_vars=True)
-    chosen = tensors.keys() & names
-    for pattern in patterns:
-        matches = {name for name in tensors if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}
-        if not matches:
-            raise UsageError(
-                f"frozen_parameters has {pattern!r}, which matches no parameter: their names are like "
-                f"{list(tensors)[len(tensors) // 2]}, and * stands for any text"
-            )
-        chosen |= matches
-    for name in chosen:
-        tensors[name].requires_grad_(False)
 
 
 def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype, *, trust_remote_code: bool = False) -> PreTrainedModel:

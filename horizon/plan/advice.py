@@ -107,7 +107,8 @@ def _disk_bytes(run: Trial) -> int:
 
 def _with_lora(run: Trial) -> list[Trial]:
     """It names its targets, since for many MoE models peft has no default, or would choose the fused experts."""
-    if run.blueprint.args.use_peft:
+    args = run.blueprint.args
+    if args.use_peft or args.trainable_parameters or args.trainable_layers:
         return []
     targets = _attention_projections(run.blueprint) or ["all-linear"]
     try:

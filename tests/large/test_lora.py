@@ -147,9 +147,28 @@ def test_patterns_freeze_modules_and_tied_weights(model_folder, tmp_path):
     assert trainer._load().store.steps.keys() == start.keys() - frozen
 
 
+def test_only_the_chosen_layers_and_parameters_train(model_folder, tmp_path):
+    trainer = assert_resumes_exactly(model_folder, tmp_path, trainable_layers=-1, trainable_parameters=r".*\.k_norm")
+    trainer.save_model(tmp_path / "out")
+    start, end = (load_file(Path(folder) / "model.safetensors") for folder in (model_folder, tmp_path / "out"))
+    changed = {name for name in start if not torch.equal(start[name], end[name])}
+    assert changed == {name for name in start if ".layers.0." in name or "k_norm" in name}
+
+
+@pytest.mark.parametrize(("model_type", "stack"), [("gpt2", "transformer.h"), ("llava", "model.language_model.layers")])
+@pytest.mark.parametrize("count", [1, -1, 100])
+def test_trainable_layers_counts_the_language_models(model_type, stack, count):
+    skeleton = blueprint_of(model_type, trainable_layers=count).skeleton
+    layers = list(skeleton.get_submodule(stack))
+    chosen = {1: layers[-1:], -1: layers[:1], 100: layers}[count]
+    assert {p for p in skeleton.parameters() if p.requires_grad} == {p for each in chosen for p in each.parameters()}
+
+
 @pytest.mark.parametrize(
     ("model_type", "settings", "message"),
     [
+        ("llama", {"trainable_parameters": "layers.0"}, "matched from the start"),
+        ("llama4_text", LORA, "cannot adapt the router"),
         ("llama", {"frozen_parameters": "model.layer.0"}, "matches no parameter"),
         ("llama", LORA | {"lora_target_modules": "query"}, "peft cannot adapt"),
         ("llama", LORA | {"lora_target_modules": "q_proj, vproj"}, "'vproj', which is no projection"),

@@ -26,6 +26,9 @@ HARMLESS_PLUGINS = (
     "swanlab",
 )
 _LANGUAGE_MODEL = re.compile(r"\^?(model\\?\.)?language_model(\\?\.)?(\.?\*)?")
+_ROW_RANGE = re.compile(r".+\[\d*(:\d*)?\]")
+_LITERAL_DOT = re.compile(r"(?<!\\)\.(?!\+)")
+"""In Axolotl's patterns a dot is a wildcard only before a plus."""
 _HEAD_OR_EMBEDDING = re.compile(r"\^?(lm_head|embed_tokens)(\\?\.)?(\.?\*|weight\$?)?")
 
 
@@ -131,11 +134,13 @@ def _freeze_encoders(translation: Translation, key: str, _: Any) -> None:
 
 
 def _unfrozen(translation: Translation, key: str, value: Any) -> None:
-    """Horizon names what is frozen. Without the model, the one list that can be inverted is the language model."""
+    """Lists of the whole language model often have names that match nothing, so those freeze the tower instead."""
     patterns = [str(pattern) for pattern in value] if isinstance(value, list) else [str(value)]
     others = [pattern for pattern in patterns if not _LANGUAGE_MODEL.fullmatch(pattern)]
-    if others == patterns or not all(map(_HEAD_OR_EMBEDDING.fullmatch, others)):
-        translation.refuse(key, value, "a list of the parameters to train", "Name the others in frozen_parameters")
+    if any(map(_ROW_RANGE.fullmatch, patterns)):
+        translation.refuse(key, value, "training only some rows of a tensor", "Remove the range in brackets")
+    elif others == patterns or not all(map(_HEAD_OR_EMBEDDING.fullmatch, others)):
+        translation.put("trainable_parameters", [_LITERAL_DOT.sub(r"\\.", pattern) for pattern in patterns], key)
     elif translation.is_on("use_peft"):
         translation.differ(f"{key}: the adapters train, and nothing else. freeze_vision_tower leaves out a tower's.")
     else:
@@ -242,7 +247,9 @@ AXOLOTL = Tool(
         "tokens": Conversion("`added_tokens`. A mapping is read as `special_tokens`.", _special_tokens),
         "special_tokens": _TOKENS,
         "freeze_mm_modules": Conversion("`freeze_vision_tower`.", _freeze_encoders),
-        "unfrozen_parameters": Conversion("The whole language model is `freeze_vision_tower`.", _unfrozen),
+        "unfrozen_parameters": Conversion(
+            "`trainable_parameters`. The whole language model is `freeze_vision_tower`.", _unfrozen
+        ),
         "curriculum_sampling": constant("train_sampling_strategy", "sequential"),
         "float32": constant("bf16", False),
         "use_wandb": tracker("wandb"),

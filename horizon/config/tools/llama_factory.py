@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from horizon.config.datasets import as_dataset_list
+from horizon.config.schema import split_commas
 from horizon.config.tools.shared import (
     KERNELS,
     SHARDING,
@@ -28,12 +29,28 @@ def _finetuning_type(translation: Translation, key: str, value: Any) -> None:
         translation.put("use_peft", True, key)
         _default_lora(translation)
     elif value == "freeze":
-        fix = "Set finetuning_type: full, and name the layers to leave alone in frozen_parameters"
-        translation.refuse(key, value, "freezing by a count of layers", fix)
+        _train_some_layers(translation, key)
     elif value == "oft":
         translation.refuse(key, value, "orthogonal fine-tuning (OFT)", "Use lora or full")
     else:
-        translation.expect(key, value, "lora or full")
+        translation.expect(key, value, "lora, freeze or full")
+
+
+def _train_some_layers(translation: Translation, key: str) -> None:
+    values = translation.values
+    translation.put("trainable_layers", values.pop("freeze_trainable_layers", 2), key)
+    if (modules := values.pop("freeze_trainable_modules", "all")) not in ("all", ["all"]):
+        fix = "Set finetuning_type: full, and name them in trainable_parameters"
+        translation.refuse(
+            "freeze_trainable_modules", modules, "a count of layers with only some of their modules", fix
+        )
+    extra = split_commas(values.pop("freeze_extra_modules", []))
+    if not isinstance(extra, list):
+        translation.expect("freeze_extra_modules", extra, "names of modules")
+    elif extra:
+        translation.put("trainable_parameters", [f".*{re.escape(str(name))}" for name in extra], "freeze_extra_modules")
+    elif values.get("trainable_layers") == 0:
+        translation.expect("freeze_trainable_layers", 0, "a count of layers, as nothing else would train")
 
 
 def _default_lora(translation: Translation) -> None:
@@ -130,7 +147,8 @@ LLAMA_FACTORY = Tool(
     converted={
         "lora_target": Conversion("`lora_target_modules`, where `all` is `all-linear`.", _lora_target),
         "finetuning_type": Conversion(
-            "`lora` is `use_peft`, by default on all linear layers, with rank 8, twice that as alpha, and no dropout.",
+            "`lora` is `use_peft`, by default on all linear layers, with rank 8, twice that as alpha, and no dropout. "
+            "`freeze` is `trainable_layers`, from `freeze_trainable_layers`, with `freeze_extra_modules`.",
             _finetuning_type,
         ),
         "template": Conversion(
@@ -218,6 +236,7 @@ LLAMA_FACTORY = Tool(
         "exporting as a job of its own": "export_dir",
     },
     off={
+        "freeze_trainable_layers": (),
         "enable_thinking": (True,),
         "finetuning_type": ("full",),
         "ignore_pad_token_for_loss": (True,),
