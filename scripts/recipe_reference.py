@@ -153,7 +153,9 @@ def keys_table(settings: type[BaseModel], names: Iterable[str] | None = None) ->
 
 def tool_section(tool: Tool) -> str:
     def listed(keys: str) -> str:
-        return ", ".join(code(key) + (f" ({codes(tool.off[key])})" if key in tool.off else "") for key in keys.split())
+        return ", ".join(
+            code(key) + (f" ({codes(tool.off[key])})" if tool.off.get(key) else "") for key in keys.split()
+        )
 
     rows = [(code(key), f"{code(target)}.") for key, target in tool.renamed.items()]
     rows += [(listed(key), conversion.meaning) for key, conversion in tool.converted.items()]
