@@ -73,12 +73,16 @@ def write_generation_config(
         # Not save_pretrained, which validates the settings: those of some published models fail its checks.
         (settings or defaults).to_json_file(path, use_diff=True, keys_to_pop=["compile_config"])
     content = json.loads(path.read_bytes())
-    listed = content.get("eos_token_id", defaults.eos_token_id)
-    known = [] if listed is None else [listed] if isinstance(listed, int) else listed
+    known = as_token_ids(content.get("eos_token_id", defaults.eos_token_id))
     added = [token for token in dict.fromkeys(map(int, stop_token_ids)) if token not in known]
     if added:
         path.write_text(json.dumps(content | {"eos_token_id": known + added}, indent=2) + "\n")
     return bool(added)
+
+
+def as_token_ids(listed: Any) -> list[Any]:
+    """A config's `eos_token_id` is none, one id or a list of them."""
+    return [] if listed is None else [listed] if isinstance(listed, int) else list(listed)
 
 
 def _as_read(config: PreTrainedConfig, content: dict[str, Any]) -> dict[str, Any] | None:

@@ -20,11 +20,12 @@ from pathlib import Path
 import torch
 
 from horizon.checkpoint.conversion import TensorMapping
-from horizon.checkpoint.ownership import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ForeignFileError, files_in
+from horizon.checkpoint.ownership import ForeignFileError, files_in
 from horizon.checkpoint.repository import INDEX, WEIGHTS
 from horizon.checkpoint.tokenizer_files import OVERRIDING_FILES
 from horizon.errors import HorizonError
 from horizon.model.adapters import Weights
+from horizon.model.saved_adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from horizon.store import TensorSpec
 from horizon.store.files import ExportRecord, TensorFile, TensorGroup, flat_slices, shard, sync, trim_heap, write_files
 

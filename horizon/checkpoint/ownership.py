@@ -14,10 +14,10 @@ from typing import Any
 from horizon.checkpoint.manifest import MANIFEST, STATE_FOLDER, TRAINER_STATE, Manifest, NewerFormatError
 from horizon.checkpoint.repository import AUXILIARY_PATTERNS, INDEX
 from horizon.errors import UsageError
+from horizon.model.saved_adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from horizon.store.files import DamagedFileError
 
 FILE_LIST = ".horizon-files.json"
-ADAPTER_WEIGHTS, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 
 _WEIGHT_PATTERNS = ("model*.safetensors", "pytorch_model*.bin")
 _MODEL_PATTERNS = (*_WEIGHT_PATTERNS, INDEX, ADAPTER_WEIGHTS, ADAPTER_CONFIG, *AUXILIARY_PATTERNS, TRAINER_STATE)

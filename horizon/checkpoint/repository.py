@@ -13,6 +13,7 @@ from transformers.utils import has_file
 
 from horizon.config.versions import missing_extra
 from horizon.errors import HorizonError, UsageError, first_paragraph
+from horizon.model.saved_adapter import ADAPTER_CONFIG
 from horizon.store.files import DamagedFileError, TensorFile, in_parallel
 
 logger = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ class Repository:
             self._revision = self.folder.name
         elif not (self.folder / "config.json").is_file():
             fix = "give the folder of a whole Hugging Face model"
-            if (self.folder / "adapter_config.json").is_file():
+            if (self.folder / ADAPTER_CONFIG).is_file():
                 fix = "it is an adapter, so give its base as the model and this folder as adapter_name_or_path"
             raise UsageError(f"the folder {name!r} has no config.json: {fix}")
 

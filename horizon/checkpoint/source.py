@@ -24,13 +24,13 @@ from horizon.checkpoint.fingerprint import checksum_of_model, fingerprint
 from horizon.checkpoint.initialize import initialize
 from horizon.checkpoint.load import file_slices, load_files, load_model
 from horizon.checkpoint.origin import find_origins, read_common_processor
-from horizon.checkpoint.ownership import ADAPTER_WEIGHTS
 from horizon.checkpoint.repository import Repository
 from horizon.checkpoint.tokenizer_files import TokenizerFiles, write_all
 from horizon.checkpoint.vocabulary import Vocabulary
 from horizon.config import TrainingArguments
 from horizon.errors import HorizonError, UsageError
 from horizon.model.adapters import Adapters, Weights, embedding_names, write_slices
+from horizon.model.saved_adapter import ADAPTER_WEIGHTS
 from horizon.model.skeleton import build_skeleton, is_vision_language
 from horizon.model.token_tables import with_vocabulary, without_mark
 from horizon.store import Layout, Store

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
+from horizon.checkpoint.config_files import as_token_ids
 from horizon.checkpoint.repository import AUXILIARY_PATTERNS, TOKENIZER_FILES, Repository
 from horizon.checkpoint.tokenizer_files import with_tokenizer_of, write_all
 from horizon.config import TrainingArguments
@@ -160,7 +161,7 @@ def _stop_tokens(adapter: SavedAdapter) -> list[int]:
     path = adapter.folder / "generation_config.json"
     try:
         listed = json.loads(path.read_bytes()).get("eos_token_id") if path.is_file() else None
-        return [] if listed is None else [listed] if isinstance(listed, int) else list(map(int, listed))
+        return list(map(int, as_token_ids(listed)))
     except (OSError, ValueError, TypeError, AttributeError) as error:
         raise UsageError(f"{path} cannot be read ({error}): restore the file") from error
 

@@ -10,6 +10,7 @@ import peft
 import torch
 from transformers import PreTrainedModel
 
+from horizon.checkpoint.config_files import as_token_ids
 from horizon.errors import UsageError
 from horizon.model.lora import PEFT_KEYS
 from horizon.store import Store
@@ -63,7 +64,6 @@ def copy_weights(store: Store, model: torch.nn.Module) -> None:
 
 def add_stop_tokens(model: Any, stop_token_ids: Iterable[int]) -> None:
     """So that `generate` and `save_pretrained` end a reply where the rows did."""
-    listed = model.generation_config.eos_token_id
-    known = [] if listed is None else [listed] if isinstance(listed, int) else list(listed)
+    known = as_token_ids(model.generation_config.eos_token_id)
     if added := [token for token in stop_token_ids if token not in known]:
         model.generation_config.eos_token_id = known + added

@@ -28,7 +28,7 @@ from horizon.errors import UsageError
 from horizon.model.saved_adapter import starting_adapter
 from horizon.train.console import setup_logging
 from horizon.train.given_arguments import GivenArguments
-from horizon.train.hub import write_model_card
+from horizon.train.hub import repository_name, write_model_card
 from horizon.train.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ class _ScriptTrainer(Trainer):
 
     @property
     def hub_model_id(self) -> str:
-        return hub_settings(self.args).get("hub_model_id") or Path(self.args.output_dir).resolve().name
+        return repository_name(Path(self.args.output_dir), hub_settings(self.args))
 
     def is_world_process_zero(self) -> bool:
         return self._ranks.is_main

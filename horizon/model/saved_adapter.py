@@ -18,7 +18,7 @@ from horizon.store.files import DamagedFileError, TensorFile, bytes_of
 PREFIX = "base_model.model."
 """What peft's files put before a tensor's name in the model."""
 
-_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.model.v*", "*.tiktoken", "*.spm")
 _COMPUTED = (
     *("r", "lora_alpha", "lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern", "fan_in_fan_out"),
@@ -53,10 +53,11 @@ class SavedAdapter:
         self.settings = {key: self.config[key] for key in _COMPUTED if self.config.get(key) is not None}
         """The arguments of its `LoraConfig`."""
         try:
-            self._file = TensorFile(self.folder / _WEIGHTS)
+            self._file = TensorFile(self.folder / ADAPTER_WEIGHTS)
         except FileNotFoundError:
             raise UsageError(
-                f"the adapter {name!r} has no {_WEIGHTS}: load it with peft, and save it again with save_pretrained"
+                f"the adapter {name!r} has no {ADAPTER_WEIGHTS}: "
+                "load it with peft, and save it again with save_pretrained"
             ) from None
         except (DamagedFileError, OSError) as error:
             raise UsageError(f"in the adapter {name!r}, {error}: download or copy it again") from error
@@ -99,13 +100,13 @@ class SavedAdapter:
 
     def _read_config(self) -> dict[str, Any]:
         try:
-            config = dict(json.loads((self.folder / _CONFIG).read_bytes()))
+            config = dict(json.loads((self.folder / ADAPTER_CONFIG).read_bytes()))
         except FileNotFoundError:
             inner = self.folder / "adapter"
-            fix = f"give {inner}" if (inner / _CONFIG).is_file() else "give the folder of a LoRA adapter"
-            raise UsageError(f"the adapter {self.name!r} has no {_CONFIG}: {fix}") from None
+            fix = f"give {inner}" if (inner / ADAPTER_CONFIG).is_file() else "give the folder of a LoRA adapter"
+            raise UsageError(f"the adapter {self.name!r} has no {ADAPTER_CONFIG}: {fix}") from None
         except (OSError, ValueError, TypeError) as error:
-            raise UsageError(f"{_CONFIG} of {self.name!r} cannot be read ({error}): restore the file") from error
+            raise UsageError(f"{ADAPTER_CONFIG} of {self.name!r} cannot be read ({error}): restore the file") from error
         # A key that is not known may be a feature of a later peft, so it counts as one unless it is off.
         for key in (*_PLAIN_VALUES, *(key for key in config if key not in (*_COMPUTED, *_WITHOUT_EFFECT))):
             value = config.get(key)
@@ -127,9 +128,11 @@ def _locate(name: str) -> Path:
     if folder.is_dir():
         return folder
     if folder.exists():
-        raise UsageError(f"the adapter {name!r} is a file: give the folder that holds {_CONFIG}")
+        raise UsageError(f"the adapter {name!r} is a file: give the folder that holds {ADAPTER_CONFIG}")
     try:
-        return Path(snapshot_download(name, allow_patterns=[_WEIGHTS, *_SMALL_FILES], ignore_patterns="*checkpoint*/*"))
+        return Path(
+            snapshot_download(name, allow_patterns=[ADAPTER_WEIGHTS, *_SMALL_FILES], ignore_patterns="*checkpoint*/*")
+        )
     except HFValidationError:
         raise UsageError(f"the adapter {name!r} is neither a folder nor a valid Hub id: check the path") from None
     except Exception as error:  # The Hub's client passes on the exceptions of whichever HTTP library it uses.

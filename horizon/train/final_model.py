@@ -9,7 +9,6 @@ from horizon.checkpoint import TRAINER_STATE
 from horizon.checkpoint.deleting import unused_path
 from horizon.checkpoint.export import check_export
 from horizon.checkpoint.ownership import (
-    ADAPTER_WEIGHTS,
     ForeignFileError,
     list_files,
     listed_files,
@@ -18,6 +17,7 @@ from horizon.checkpoint.ownership import (
 from horizon.checkpoint.repository import INDEX, WEIGHTS
 from horizon.checkpoint.tokenizer_files import saved_files
 from horizon.errors import HorizonError, UsageError
+from horizon.model.saved_adapter import ADAPTER_WEIGHTS
 from horizon.train.loaded import LoadedModel
 from horizon.train.setup import Setup
 

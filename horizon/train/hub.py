@@ -9,9 +9,10 @@ from typing import Any
 
 from huggingface_hub import HfApi, ModelCardData
 
-from horizon.checkpoint.ownership import ADAPTER_CONFIG, ADAPTER_WEIGHTS, model_files
+from horizon.checkpoint.ownership import model_files
 from horizon.checkpoint.repository import INDEX
 from horizon.errors import HorizonError, first_paragraph
+from horizon.model.saved_adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 logger = logging.getLogger(__name__)
 
@@ -39,9 +40,13 @@ def _listed(names: str | list[str] | None) -> list[str]:
     return [names] if isinstance(names, str) else list(names or ())
 
 
+def repository_name(folder: Path, settings: Mapping[str, Any]) -> str:
+    return settings.get("hub_model_id") or folder.resolve().name
+
+
 def upload(folder: Path, settings: Mapping[str, Any], commit_message: str | None, *, blocking: bool) -> Any:
     """Only the model and its card. Checkpoints, data and whatever else is in the folder stay private."""
-    api, name = HfApi(token=settings.get("hub_token")), settings.get("hub_model_id") or folder.resolve().name
+    api, name = HfApi(token=settings.get("hub_token")), repository_name(folder, settings)
     revision = settings.get("hub_revision")
     try:
         repository = api.create_repo(name, private=settings.get("hub_private_repo"), exist_ok=True).repo_id
