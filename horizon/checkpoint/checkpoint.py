@@ -19,9 +19,12 @@ from horizon.checkpoint.manifest import MASTER_KINDS, STATE_FOLDER, WEIGHT_KIND,
 from horizon.checkpoint.writing import THREADS, state_slices, state_tensors
 from horizon.errors import HorizonError, UsageError
 from horizon.store import Store
-from horizon.store.files import DamagedFileError, TensorFile, checksum_of, in_parallel
+from horizon.store.files import DamagedFileError, TensorFile, bytes_of, checksum_of, in_parallel
 
-_ONLY_IF_SET = ("added_tokens", "starting adapter", "use_rslora", "lora_modules_to_save", "layout of adapted experts")
+_ONLY_IF_SET = (
+    *("added_tokens", "starting adapter", "use_rslora", "lora_modules_to_save", "layout of adapted experts"),
+    "teacher",
+)
 """The parts of an identity whose absence means that they were not used."""
 
 
@@ -162,8 +165,8 @@ class Checkpoint:
             if name in destinations:
                 file.read_into(name, destinations[name], checksum=checksum)
             elif checksum is not None:
-                for _ in file.slices(name, checksum):
-                    pass
+                for part in file.slices(name):
+                    checksum.update(bytes_of(part))
 
     def _read_state(self, file: TensorFile, store: Store, checksum: xxhash.xxh3_64 | None) -> None:
         """Read one state file. Without a `checksum`, only the master weights are read."""

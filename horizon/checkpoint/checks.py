@@ -1,19 +1,11 @@
-"""Refusing a source that cannot be trained, from its config and its tensors' names, shapes and dtypes alone."""
+"""Refusing a source that cannot be trained, from its tensors' names, shapes and dtypes alone."""
 
 from collections.abc import Mapping, Sequence
 
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from horizon.checkpoint.conversion import TensorMapping, store_names
 from horizon.errors import UsageError
-
-
-def check_config(config: PreTrainedConfig) -> None:
-    for part in (config, config.get_text_config()):
-        if settings := getattr(part, "quantization_config", None):
-            settings = settings if isinstance(settings, dict) else settings.to_dict()
-            method = settings.get("quant_method", "bitsandbytes")
-            raise _quantised(getattr(method, "value", method))
 
 
 def check_model(skeleton: PreTrainedModel, model: PreTrainedModel) -> None:
@@ -34,7 +26,10 @@ def check_mappings(skeleton: PreTrainedModel, mappings: Sequence[TensorMapping])
         if any(name in state and state[name].is_floating_point() for name in mapping.shapes):
             for tensor in mapping.tensors:
                 if not tensor.dtype.is_floating_point or tensor.dtype.itemsize < 2:
-                    raise _quantised(f"{tensor.name} is {tensor.dtype}")
+                    raise UsageError(
+                        f"{tensor.name} is quantised ({tensor.dtype}), but lacks its scales or a quantization_config "
+                        f"that describes it: use the model's unquantised release, or restore its files"
+                    )
     _check_shapes(skeleton, {name: shape for mapping in mappings for name, shape in mapping.shapes.items()})
 
 
@@ -55,7 +50,3 @@ def _check_shapes(skeleton: PreTrainedModel, shapes: Mapping[str, tuple[int, ...
             f"the weights lack {missing[0]}{more} of {type(skeleton).__name__}: "
             f"use a whole language model and the config that belongs to it"
         )
-
-
-def _quantised(evidence: object) -> UsageError:
-    return UsageError(f"the model is quantised ({evidence}) and cannot be trained: use its bf16, fp16 or fp32 release")

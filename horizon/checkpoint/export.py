@@ -27,7 +27,16 @@ from horizon.errors import HorizonError
 from horizon.model.adapters import Weights
 from horizon.model.saved_adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from horizon.store import TensorSpec
-from horizon.store.files import ExportRecord, TensorFile, TensorGroup, flat_slices, shard, sync, trim_heap, write_files
+from horizon.store.files import (
+    ExportRecord,
+    TensorGroup,
+    TensorReader,
+    flat_slices,
+    shard,
+    sync,
+    trim_heap,
+    write_files,
+)
 
 SHARD_BYTES = 2 << 30
 _ADAPTER_FILES = (ADAPTER_WEIGHTS, ADAPTER_CONFIG)
@@ -48,7 +57,7 @@ class ExportReader:
         self,
         store: Weights,
         names: Mapping[str, str],
-        source_files: Mapping[str, TensorFile],
+        source_files: Mapping[str, TensorReader],
         source_state: Mapping[str, torch.Tensor],
         merged: Mapping[str, Callable[[torch.dtype], Iterator[torch.Tensor]]],
     ) -> None:

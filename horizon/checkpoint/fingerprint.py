@@ -13,7 +13,7 @@ import xxhash
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from horizon.checkpoint.conversion import TensorMapping
-from horizon.store.files import FileTensor, TensorFile, bytes_of, flat_slices
+from horizon.store.files import FileTensor, TensorReader, bytes_of, flat_slices
 
 _SAMPLED_TENSORS = 512
 _SAMPLED_ELEMENTS = 64
@@ -25,7 +25,7 @@ _ARCHITECTURE_KEYS = ("num_attention_heads", "num_experts_per_tok", "hidden_act"
 def fingerprint(
     config: PreTrainedConfig,
     mappings: Sequence[TensorMapping],
-    files: Mapping[str, TensorFile],
+    files: Mapping[str, TensorReader],
     state: Mapping[str, torch.Tensor],
 ) -> str:
     """Values are sampled from the `files` or from a model's `state` dict. A source that is a config has neither."""

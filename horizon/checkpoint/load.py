@@ -1,4 +1,4 @@
-"""Filling the store from safetensors files or from a model in memory."""
+"""Filling the store from a model's files or from a model in memory."""
 
 import functools
 import itertools
@@ -14,8 +14,7 @@ from horizon.errors import UsageError
 from horizon.store import Store
 from horizon.store.files import (
     SLICE_ELEMENTS,
-    FileTensor,
-    TensorFile,
+    TensorReader,
     flat_slices,
     in_parallel,
     slice_buffer,
@@ -41,16 +40,17 @@ class _SliceWriter(threading.local):
             part = self._buffer(torch.float32)[: part.numel()].copy_(part)
         self._store.write(name, part, start)
 
-    def copy_from_file(self, name: str, offset: int, file: TensorFile, tensor: FileTensor, start: int) -> None:
+    def copy_from_file(self, name: str, offset: int, file: TensorReader, name_in_file: str, start: int) -> None:
+        tensor = file.tensors[name_in_file]
         part = self._buffer(tensor.dtype)[: tensor.numel - start]
         file.read_into(tensor.name, part, start)
         self.write(name, part, offset + start)
 
 
 def load_files(
-    store: Store, skeleton: PreTrainedModel, mappings: Sequence[TensorMapping], files: Mapping[str, TensorFile]
+    store: Store, skeleton: PreTrainedModel, mappings: Sequence[TensorMapping], files: Mapping[str, TensorReader]
 ) -> None:
-    """Fill the store from safetensors files. `files` gives the file of each tensor, by name."""
+    """Fill the store from a model's files. `files` gives the file of each tensor, by name."""
     names = store_names(skeleton)
 
     # The mapping that fills each of the store's tensors. Files may hold a tied tensor twice, and must then agree.
@@ -66,7 +66,7 @@ def load_files(
         offset = 0
         for tensor in mapping.tensors if mapping.conversion is None else ():
             starts = range(0, tensor.numel, SLICE_ELEMENTS)
-            tasks += [(name, offset, files[tensor.name], tensor, start) for start in starts]
+            tasks += [(name, offset, files[tensor.name], tensor.name, start) for start in starts]
             offset += tensor.numel
     _in_threads(store, _SliceWriter.copy_from_file, tasks)
     for mapping in mappings:
@@ -79,14 +79,14 @@ def load_files(
         write_tensors(store, {name: skeleton.get_buffer(name) for name in absent})
 
 
-def file_slices(name: str, mapping: TensorMapping, files: Mapping[str, TensorFile]) -> Iterator[torch.Tensor]:
+def file_slices(name: str, mapping: TensorMapping, files: Mapping[str, TensorReader]) -> Iterator[torch.Tensor]:
     """One of the mapping's tensors as the model holds it, in consecutive flat slices."""
     if mapping.conversion is not None:
         return flat_slices(_convert(mapping, files)[name])
     return (part for tensor in mapping.tensors for part in files[tensor.name].slices(tensor.name))
 
 
-def _convert(mapping: TensorMapping, files: Mapping[str, TensorFile]) -> dict[str, torch.Tensor]:
+def _convert(mapping: TensorMapping, files: Mapping[str, TensorReader]) -> dict[str, torch.Tensor]:
     assert mapping.conversion is not None
     tensors = [files[tensor.name].read(tensor.name).view(tensor.shape) for tensor in mapping.tensors]
     return mapping.conversion.to_memory(tensors)

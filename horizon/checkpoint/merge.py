@@ -48,6 +48,7 @@ def merge_adapter(
     for role, taken in (("the base", source.folder), ("the adapter", saved.folder)):
         if folder.resolve() == taken.resolve():
             raise UsageError(f"{folder} is the folder of {role}: name a new one for the merged model")
+    source.note_dequantising()
     try:
         names = _claim(source, layout, folder, overwrite=overwrite)
         list_files(folder, names)  # Before the files themselves, so that a crash leaves none of them unlisted.

@@ -79,7 +79,7 @@ def checkpoint_files(folder: Path) -> set[str]:
     except (DamagedFileError, OSError):
         if not _matching(folder, [_STATE_PATTERN]) and not ((folder / MANIFEST).exists() and holds_model(folder)):
             return set()
-    return _matching(folder, (*_MODEL_PATTERNS, MANIFEST, _STATE_PATTERN, "reference.npy"))
+    return _matching(folder, (*_MODEL_PATTERNS, MANIFEST, _STATE_PATTERN, "reference.npy", "replies.json"))
 
 
 def files_in(folder: Path) -> set[str]:

@@ -2,24 +2,36 @@
 
 import json
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 from huggingface_hub import errors as hub_errors
 from transformers import CONFIG_MAPPING, AutoConfig, AutoProcessor, AutoTokenizer, PreTrainedConfig
 from transformers.utils import has_file
 
+from horizon.checkpoint.quantised import (
+    QuantisedForm,
+    QuantisedRelease,
+    dequantised_json,
+    readable_form,
+    remove_quantisation,
+)
+from horizon.checkpoint.torch_file import TorchFile
 from horizon.config.versions import missing_extra
 from horizon.errors import HorizonError, UsageError, first_paragraph
 from horizon.model.saved_adapter import ADAPTER_CONFIG
-from horizon.store.files import DamagedFileError, TensorFile, in_parallel
+from horizon.store.files import DamagedFileError, TensorFile, TensorReader, in_parallel
 
 logger = logging.getLogger(__name__)
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+_TORCH_WEIGHTS, _TORCH_INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
 TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 AUXILIARY_PATTERNS = (
@@ -55,7 +67,7 @@ class Repository:
     def _find_on_hub(self) -> Path:
         subject = f"the model {self.name!r}"
         if self.folder.is_file():
-            raise UsageError(f"{subject} is a file: give the folder that holds config.json and the safetensors files")
+            raise UsageError(f"{subject} is a file: give the folder that holds config.json and the weights")
         try:
             return Path(hf_hub_download(self.name, "config.json", revision=self._revision)).parent
         except hub_errors.HFValidationError:
@@ -120,6 +132,11 @@ class Repository:
             raise UsageError(f"{name} of {self.name!r} is not a JSON object: restore the file")
         return content
 
+    @cached_property
+    def quantised_form(self) -> QuantisedForm | None:
+        """Set for a quantised release that Horizon reads. Its config and weights are then given as a bf16 model's."""
+        return readable_form(self._read_json("config.json"))
+
     def read_config(self) -> PreTrainedConfig:
         settings = self._read_json("config.json")
         model_type = str(settings.get("model_type"))
@@ -131,9 +148,12 @@ class Repository:
             if not self._trust_remote_code:
                 raise UsageError(f"{self.name!r} runs its own code: read that code, then set trust_remote_code: true")
         try:
-            return self._from_pretrained(AutoConfig)
+            config = self._from_pretrained(AutoConfig)
         except Exception as error:  # Config classes validate with exception types of their own.
             raise UsageError(f"config.json of {self.name!r} is not valid: {first_paragraph(error)}") from error
+        if self.quantised_form:
+            remove_quantisation(config)
+        return config
 
     def read_processor(self, with_images: bool) -> Any:
         if not self._has_any(TOKENIZER_FILES):
@@ -150,36 +170,62 @@ class Repository:
             raise UsageError(f"the tokenizer of {self.name!r} cannot be loaded: {first_paragraph(error)}") from error
 
     def check_weights(self) -> None:
-        """Refuse a model with no safetensors. Weights on this machine are opened, so their headers are checked too."""
-        found = (self.folder / WEIGHTS).is_file() or self._fetch(INDEX)
-        # has_file downloads nothing, but also says no when the Hub does not answer. _fetch tells the two apart.
-        if not (
-            found or (self.on_hub and has_file(self.name, WEIGHTS, revision=self._revision)) or self._fetch(WEIGHTS)
-        ):
-            raise UsageError(
-                f"{self.name!r} has no {WEIGHTS} or {INDEX}: convert its weights with from_pretrained and "
-                f"save_pretrained, or pass the loaded model to Trainer"
-            )
+        """Refuse a model with no weights. Those on this machine are opened, so their headers are checked too."""
+        _ = self._weights_or_index
         if not self.on_hub:
             _ = self.weights, self.auxiliary_files  # Reading these checks them.
 
     @cached_property
-    def weights(self) -> dict[str, TensorFile]:
+    def weights(self) -> dict[str, TensorReader]:
         """The open file of each tensor. Holding them open lets an export replace the files that it copies from."""
-        names = [WEIGHTS]
-        if not (self.folder / WEIGHTS).is_file() and self._fetch(INDEX):
-            weight_map = self._read_json(INDEX).get("weight_map")
+        return self.weights_for(torch.bfloat16)
+
+    def weights_for(self, dtype: torch.dtype) -> dict[str, TensorReader]:
+        """As `weights`, with any quantised ones dequantised to `dtype`. The others stay as they are saved."""
+        return self._release.dequantised(dtype) if self._release else self._saved_weights
+
+    @cached_property
+    def _weights_or_index(self) -> str:
+        """The name of the one weight file, or of the shards' index. No weights are downloaded to find it."""
+        for single, index in ((WEIGHTS, INDEX), (_TORCH_WEIGHTS, _TORCH_INDEX)):
+            if (self.folder / single).is_file():
+                return single
+            if self._fetch(index):
+                return index
+            # has_file downloads nothing, but also says no when the Hub does not answer. _fetch tells the two apart.
+            if (self.on_hub and has_file(self.name, single, revision=self._revision)) or self._fetch(single):
+                return single
+        raise UsageError(
+            f"{self.name!r} has no {WEIGHTS}, {_TORCH_WEIGHTS} or index of either: convert its weights with "
+            f"from_pretrained and save_pretrained, or pass the loaded model to Trainer"
+        )
+
+    @cached_property
+    def _saved_weights(self) -> dict[str, TensorReader]:
+        names = [self._weights_or_index]
+        if (index := names[0]).endswith(".json"):
+            weight_map = self._read_json(index).get("weight_map")
             if not isinstance(weight_map, dict):
-                raise UsageError(f"{INDEX} of {self.name!r} has no weight_map: restore the file")
+                raise UsageError(f"{index} of {self.name!r} has no weight_map: restore the file")
             names = sorted(set(map(str, weight_map.values())))
         return {name: file for file in in_parallel(self._open, names, threads=4) for name in file.tensors}
 
-    def _open(self, name: str) -> TensorFile:
+    @cached_property
+    def _release(self) -> QuantisedRelease | None:
+        with self._naming_damage():
+            return QuantisedRelease(self.quantised_form, self._saved_weights) if self.quantised_form else None
+
+    def _open(self, name: str) -> TensorReader:
         path = self._fetch(name)
         if path is None:
             raise UsageError(f"{self.name!r} lacks the weight file {name!r}: download or copy the model again")
+        with self._naming_damage():
+            return TorchFile(path) if self._weights_or_index.startswith(_TORCH_WEIGHTS) else TensorFile(path)
+
+    @contextmanager
+    def _naming_damage(self) -> Iterator[None]:
         try:
-            return TensorFile(path)
+            yield
         except (DamagedFileError, OSError) as error:
             raise UsageError(f"in {self.name!r}, {error}: download or copy the model again") from error
 
@@ -199,7 +245,10 @@ class Repository:
                     "The Hub did not answer, so exports get only the cached processor files of %r.", self.name
                 )
                 break
-        return self.files_at_hand()
+        files = self.files_at_hand()
+        if self.quantised_form:
+            files["config.json"] = json.dumps(dequantised_json(settings), indent=2).encode() + b"\n"
+        return files
 
     def files_at_hand(self) -> dict[str, bytes]:
         """Those of `auxiliary_files` that are on this machine now."""

@@ -15,7 +15,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 
-from horizon.checkpoint.checks import check_config, check_mappings, check_model
+from horizon.checkpoint.checks import check_mappings, check_model
 from horizon.checkpoint.config_files import change_config, write_config, write_generation_config
 from horizon.checkpoint.conversion import default_file_tensors, find_mappings, store_names
 from horizon.checkpoint.export import ExportReader, replacing, write_weights
@@ -24,6 +24,7 @@ from horizon.checkpoint.fingerprint import checksum_of_model, fingerprint
 from horizon.checkpoint.initialize import initialize
 from horizon.checkpoint.load import file_slices, load_files, load_model
 from horizon.checkpoint.origin import find_origins, read_common_processor
+from horizon.checkpoint.quantised import refuse_quantised
 from horizon.checkpoint.repository import Repository
 from horizon.checkpoint.tokenizer_files import TokenizerFiles, write_all
 from horizon.checkpoint.vocabulary import Vocabulary
@@ -34,7 +35,7 @@ from horizon.model.saved_adapter import ADAPTER_WEIGHTS
 from horizon.model.skeleton import build_skeleton, is_vision_language
 from horizon.model.token_tables import with_vocabulary, without_mark
 from horizon.store import Layout, Store
-from horizon.store.files import DamagedFileError, ExportRecord, TensorFile, flat_slices, write_files
+from horizon.store.files import DamagedFileError, ExportRecord, TensorReader, flat_slices, write_files
 
 logger = logging.getLogger(__name__)
 
@@ -109,7 +110,7 @@ class Source:
                 f"model is a {type(model).__name__}: pass a Hub id, a folder, a PreTrainedModel or a config"
             )
         self._has_weights = not isinstance(model, PreTrainedConfig)
-        check_config(config)
+        refuse_quantised(config)
         if self._repository is not None:
             self._repository.check_weights()
         elif isinstance(model, PreTrainedModel) and any(parameter.is_meta for parameter in model.parameters()):
@@ -143,6 +144,11 @@ class Source:
         return not self._has_weights
 
     @property
+    def has_new_tokens(self) -> bool:
+        """Whether the run adds tokens to the source's."""
+        return bool(self._vocabulary.new_ids)
+
+    @property
     def file_names(self) -> set[str]:
         """Of the config, tokenizer and processor files."""
         return set(self._small_files)
@@ -157,8 +163,10 @@ class Source:
         self._export_form(store.layout)
         form = self._file_form(store.layout)
         if self._repository is not None:
+            self.note_dequantising()
+            weights = self._repository.weights_for(torch.bfloat16 if _in_bf16(store.layout) else torch.float32)
             try:
-                load_files(store, form.skeleton, form.mappings, self._repository.weights)
+                load_files(store, form.skeleton, form.mappings, weights)
             except (DamagedFileError, OSError) as error:
                 raise HorizonError(f"could not read the weights of {self._repository.name!r}: {error}") from error
         elif self._model is not None:
@@ -171,8 +179,18 @@ class Source:
             self._warn_of_another_base()
             for name, key in self.replaced_by_adapter(store.layout).items():
                 write_slices(store, name, adapter.slices(key))
-        if self._vocabulary.new_ids:
+        if self.has_new_tokens:
             self._vocabulary.initialize(store, form.tables(store.layout), self._args.seed)
+
+    def note_dequantising(self) -> None:
+        """Say so if the source is a quantised release."""
+        if self._repository is not None and (form := self._repository.quantised_form):
+            logger.info(
+                "%s is quantised (%s), and is dequantised as it is read. It needs the memory of an ordinary bf16 "
+                "model, and an export or a merge is one.",
+                self._repository.name,
+                form.name,
+            )
 
     def replaced_by_adapter(self, layout: Layout) -> dict[str, str]:
         """The store's tensors that the starting adapter holds whole, each with its name there."""
@@ -315,7 +333,7 @@ class Source:
         default = getattr(type(text), "vocab_size", None)
         return (original.get("text_config") or original).get("vocab_size", default) != text.vocab_size
 
-    def _originals(self) -> tuple[dict[str, TensorFile], dict[str, torch.Tensor]]:
+    def _originals(self) -> tuple[dict[str, TensorReader], dict[str, torch.Tensor]]:
         """The source's own tensors by name: in files, and in memory. At most one of the two is filled."""
         return self._repository.weights if self._repository else {}, self._model.tensors if self._model else {}
 
@@ -341,8 +359,7 @@ class Source:
     def _file_form(self, layout: Layout) -> FileForm:
         if self._has_weights:
             return self._file_form_in(torch.float32)  # The dtypes then come from the weights, not the skeleton.
-        in_bf16 = any(entry.spec.dtype == torch.bfloat16 for entry in layout.entries.values())
-        return self._file_form_in(self.config.dtype or (torch.bfloat16 if in_bf16 else torch.float32))
+        return self._file_form_in(self.config.dtype or (torch.bfloat16 if _in_bf16(layout) else torch.float32))
 
     def _file_form_in(self, dtype: torch.dtype) -> FileForm:
         if dtype not in self._file_forms:
@@ -373,6 +390,10 @@ class Source:
                 if getattr(part, "tie_word_embeddings", False):
                     part.tie_word_embeddings = False
             change_config(folder, self._config, config)
+
+
+def _in_bf16(layout: Layout) -> bool:
+    return any(entry.spec.dtype == torch.bfloat16 for entry in layout.entries.values())
 
 
 def _rounds(tensor: torch.Tensor, dtype: torch.dtype) -> bool:

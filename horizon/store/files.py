@@ -17,6 +17,7 @@ import json
 import mmap
 import os
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -53,7 +54,7 @@ _DTYPES = {
     "F64": torch.float64,
     "C64": torch.complex64,
 }
-_DTYPE_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+DTYPE_CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
@@ -94,7 +95,33 @@ class ExportRecord:
     """The weights that were left out, and that a resumed run loads from its source again."""
 
 
-class TensorFile:
+class TensorReader(ABC):
+    """Tensors that are read a part at a time, from any number of threads."""
+
+    tensors: dict[str, FileTensor]
+
+    @abstractmethod
+    def read_into(self, name: str, out: torch.Tensor, start: int = 0) -> None:
+        """Fill the flat `out`, which has the tensor's dtype, from flat element `start` on."""
+
+    def read(self, name: str, start: int = 0, count: int | None = None) -> torch.Tensor:
+        """Up to `count` flat elements from `start` on."""
+        tensor = self.tensors[name]
+        left = tensor.numel - start
+        out = torch.empty(left if count is None else min(count, left), dtype=tensor.dtype)
+        self.read_into(name, out, start)
+        return out
+
+    def slices(self, name: str) -> Iterator[torch.Tensor]:
+        """The tensor as consecutive flat slices, each of which overwrites the last."""
+        tensor = self.tensors[name]
+        buffer = slice_buffer(tensor.dtype)
+        for start in range(0, tensor.numel, SLICE_ELEMENTS):
+            self.read_into(name, part := buffer[: tensor.numel - start], start)
+            yield part
+
+
+class TensorFile(TensorReader):
     """An open safetensors file, which stays readable after it is replaced or deleted.
 
     See Note [Why not the safetensors library].
@@ -146,22 +173,6 @@ class TensorFile:
                 checksum.update(remaining[:count])
             remaining, offset = remaining[count:], offset + count
 
-    def read(self, name: str, start: int = 0, count: int | None = None) -> torch.Tensor:
-        """Up to `count` flat elements from `start` on."""
-        tensor = self.tensors[name]
-        left = tensor.numel - start
-        out = torch.empty(left if count is None else min(count, left), dtype=tensor.dtype)
-        self.read_into(name, out, start)
-        return out
-
-    def slices(self, name: str, checksum: xxhash.xxh3_64 | None = None) -> Iterator[torch.Tensor]:
-        """The tensor as consecutive flat slices, each of which overwrites the last."""
-        tensor = self.tensors[name]
-        buffer = slice_buffer(tensor.dtype)
-        for start in range(0, tensor.numel, SLICE_ELEMENTS):
-            self.read_into(name, part := buffer[: tensor.numel - start], start, checksum)
-            yield part
-
 
 def slice_buffer(dtype: torch.dtype) -> torch.Tensor:
     """A buffer for one slice, mapped outside the heap. See Note [Freed slices]."""
@@ -175,7 +186,7 @@ def write_file(path: Path, groups: Sequence[TensorGroup]) -> str:
     end = 0
     for tensor in (tensor for group in groups for tensor in group.tensors):
         offsets = [end, end + tensor.size_bytes]
-        header[tensor.name] = {"dtype": _DTYPE_CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets}
+        header[tensor.name] = {"dtype": DTYPE_CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets}
         end += tensor.size_bytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)

@@ -1,12 +1,11 @@
 import gc
-import json
 import os
 import shutil
 
 import pytest
 import torch
 from huggingface_hub import constants
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from horizon.checkpoint.source import Source
 from horizon.config import TrainingArguments
@@ -15,6 +14,7 @@ from horizon.model.skeleton import build_skeleton
 from horizon.model.units import plan_units
 from horizon.store import Store
 from horizon.store.files import TensorFile
+from tests.checkpoint.releases import edit_config, edit_weights
 from tests.helpers import tiny_config, tiny_model
 
 
@@ -44,15 +44,6 @@ def load(model, dtype=torch.float32, device="cpu", **settings):
     return {name: store.master(name) for name in store.layout.entries}
 
 
-def edit_config(folder, **changes):
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
-
-
-def edit_weights(folder, changes):
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()} | changes
-    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, folder / "model.safetensors")
-
-
 def lose_a_shard(folder):
     (folder / "model.safetensors").unlink()
     tiny_model("mixtral").save_pretrained(folder, max_shard_size="200KB")
@@ -70,7 +61,7 @@ def lose_a_shard(folder):
         (lambda folder: edit_config(folder, model_type="novel"), "does not know the model type 'novel'"),
         (lambda folder: edit_config(folder, model_type="novel", auto_map={"AutoConfig": "a.B"}), "trust_remote_code"),
         (lambda folder: edit_config(folder, quantization_config={"quant_method": "awq"}), r"quantised \(awq\)"),
-        (lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"), "no model.safetensors"),
+        (lambda folder: (folder / "model.safetensors").rename(folder / "model.gguf"), "no model.safetensors"),
         (lambda folder: os.truncate(folder / "model.safetensors", 100_000), "has 100,000 bytes of"),
         (lambda folder: (folder / "model.safetensors").write_text("version git-lfs"), "no valid safetensors header"),
         (lose_a_shard, "lacks the weight file 'model-00002"),
@@ -136,6 +127,15 @@ def test_a_cached_hub_model_loads_at_its_revision(folder, hub_cache):
     assert source_of("tiny/mixtral").fingerprint == source_of(folder).fingerprint
     weights = load("tiny/mixtral", model_revision="second")
     assert all(torch.equal(weights[name], tensor) for name, tensor in tiny_model("mixtral", 1).state_dict().items())
+
+
+def test_a_cached_hub_model_may_have_only_a_bin_file(folder, hub_cache):
+    repository = hub_cache / "models--tiny--mixtral"
+    snapshot = shutil.copytree(folder, repository / "snapshots" / ("1" * 40), ignore=shutil.ignore_patterns("model.*"))
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(snapshot.name)
+    torch.save(load_file(folder / "model.safetensors"), snapshot / "pytorch_model.bin")
+    torch.testing.assert_close(load("tiny/mixtral"), load(folder), rtol=0, atol=0)
 
 
 def test_a_model_in_memory_is_copied_and_left_untouched(device):
