@@ -16,6 +16,11 @@ def count() -> dict[str, int]:
     return {name: len(compilation_time_metrics.get(phase, ())) for name, phase in phases.items()}
 
 
+def seconds_by_phase() -> dict[str, float]:
+    """Under torch's names, for the phases that took a quarter of a second or more. Some phases hold others."""
+    return {phase: round(sum(times), 2) for phase, times in compilation_time_metrics.items() if sum(times) >= 0.25}
+
+
 class CompilationLog(TrainerCallback):
     """The counts so far, after each step and each evaluation."""
 

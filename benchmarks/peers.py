@@ -9,6 +9,7 @@ model of one layer first goes through every micro-batch.
 import os
 import socket
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
@@ -18,6 +19,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks import flat
 from benchmarks.job import LEARNING_RATE, MAX_GRAD_NORM, Job, Outcome
@@ -115,6 +117,19 @@ def group_rows(job: Job, steps: list[list[np.ndarray]]) -> list[list[list[np.nda
         # DeepSpeed updates after a fixed number of micro-batches.
         counts = [max(counts)] * len(steps)
     return [flat.divide(rows, count) for rows, count in zip(steps, counts, strict=True)]
+
+
+def generating_without_cudnn(model: Any) -> Any:
+    """cuDNN's attention prepares each new shape for about a second, and transformers' cache has one at every token."""
+    kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    generate = weakref.WeakMethod(model.generate)  # In a cycle, a model that is dropped would keep its memory.
+
+    def without_cudnn(*args: Any, **kwargs: Any) -> Any:
+        with sdpa_kernel(kernels):
+            return generate()(*args, **kwargs)
+
+    model.generate = without_cudnn
+    return model
 
 
 def prebuild() -> None:

@@ -61,6 +61,7 @@ def measure(job: Job, scratch: Path, timeout_seconds: float) -> dict[str, Any]:
             "step_seconds": row["step_seconds"][0],
             "frames": row["compilations"][0]["frames"],
             "graphs": row["compilations"][0]["graphs"],
+            "compile_seconds": row["compile_seconds"],
             "other_cache_files_written": row["other_cache_files_written"],
         }
         for name, row in rows.items()

@@ -13,11 +13,8 @@ import numpy as np
 
 from benchmarks import compilations
 from benchmarks.job import HORIZON, LORA, LORA_STEP, TRAINER_SETTINGS, Job, Outcome
-from benchmarks.timer import StepTimer
+from benchmarks.timer import DECLARED_STEPS, StepTimer
 from horizon import Trainer, TrainingArguments
-
-DECLARED_STEPS = 100_000
-"""Horizon does not compile for a short run, so it is told of a long one, which a callback then stops."""
 
 Dataset = list[dict[str, list[int]]]
 
@@ -49,6 +46,8 @@ def training_settings(job: Job) -> dict[str, Any]:
         settings["num_processes"] = job.gpus
     if name["budget_gib"]:
         settings["offload"]["gpu_memory"] = f"{name['budget_gib']}GiB"
+    if name["gpu_state"]:
+        settings["offload"]["gpu_state"] = "auto"
     if name["fp8"]:
         settings["fp8"] = True
     for key, value in job.overrides.items():
@@ -94,6 +93,7 @@ def measure(job: Job, model: Any, dataset: Dataset, held_out: Dataset | None, sc
         "breakdown": logged[job.timed.stop - 1],
         "compilations": compiled.entries,
         "late_compilations": compilations.late(compiled.entries),
+        "compile_seconds": compilations.seconds_by_phase(),
         "round_trip": False,
     }
     if job.total_steps > job.timed.stop:

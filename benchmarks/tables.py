@@ -21,6 +21,7 @@ SYSTEMS = {
     "horizon": "Horizon",
     "horizon-24gib": "Horizon in 24 GiB",
     "horizon-fp8": "Horizon with FP8",
+    "horizon-gpu-state": "Horizon with `gpu_state`",
     "resident": "All on the GPU",
     "reflow": "DeepSpeed Reflow",
     "zero3": "DeepSpeed ZeRO-3 offload",
@@ -30,7 +31,7 @@ SYSTEMS = {
     "trl-no-checkpointing": "TRL without gradient checkpointing",
     "transformers": "transformers' `Trainer`",
 }
-HEADLINE = "qwen3-4b", 65536, "reference"
+HEADLINE = "qwen3-4b", MIXED_STEP_TOKENS, "mixed"
 """The model, the tokens a step and the workload of the README's chart and ratios."""
 _MEMORY = ["GPU GiB", "Host GiB", "Host bytes a parameter"]
 
@@ -98,6 +99,16 @@ def speed() -> Table:
         for name, row in rows.items():
             ratios = [f"{rates[name] / base:.2f}" for base in bases]
             yield [f"{tokens:,}", SYSTEMS[name], _rate(row), *ratios, f"{row['mfu']:.1%}", *_memory(row)]
+
+
+def gpu_state() -> Table:
+    yield ["Tokens a step", "System", "Tokens/s", "Against all on the GPU", "MFU", *_MEMORY]
+    for tokens, group in itertools.groupby(results("gpu_state"), lambda row: row["tokens_per_step"]):
+        rows = {row["system"]: row for row in group}
+        assert len({row["run"] for row in rows.values()}) == 1, "only rows from one host compare"
+        for row in rows.values():
+            figures = _rate(row), _ratio(row, rows["resident"]), f"{row['mfu']:.1%}"
+            yield [f"{tokens:,}", _system(row), *figures, *_memory(row)]
 
 
 def sweep() -> Table:

@@ -40,13 +40,14 @@ from benchmarks.shapes import SHAPES  # noqa: E402
 Row = dict[str, Any]
 
 _IDENTITY = ("system", "model", "workload", "tokens_per_step", "row_length")
+_SYSTEMS = f"horizon[-<N>gpu][-<N>gib][-fp8][-gpu-state], {', '.join(PEERS)}"
 _OUTPUT_TAIL_CHARACTERS = 5000
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("--systems", default="horizon,resident,zero2", help=f"horizon[-<N>gpu][-<N>gib][-fp8], {', '.join(PEERS)}")
+    add("--systems", default="horizon,resident,zero2", help=_SYSTEMS)
     add("--model", default="qwen3-4b", choices=SHAPES)
     add("--layers", type=_positive, help="change the model's depth")
     add("--hidden", type=_positive, help="change the model's width; the MLP and the heads follow")
@@ -99,7 +100,7 @@ def plan_jobs(parser: argparse.ArgumentParser, options: argparse.Namespace) -> l
     jobs = []
     for system in options.systems.split(","):
         if system not in PEERS and not HORIZON.fullmatch(system):
-            parser.error(f"unknown system {system!r}; choose from horizon[-<N>gpu][-<N>gib][-fp8], {', '.join(PEERS)}")
+            parser.error(f"unknown system {system!r}; choose from {_SYSTEMS}")
         warmup = _usual_warmup(system, options.workload) if options.warmup is None else options.warmup
         values = shared | {"system": system, "warmup": warmup}
         jobs.append(Job(**{field.name: values[field.name] for field in fields(Job)}))
@@ -173,10 +174,10 @@ def run_job(job: Job, timeout_seconds: float, variables: dict[str, str] | None =
     return row, cause and f"{cause}\n{output[-_OUTPUT_TAIL_CHARACTERS:]}"
 
 
-def merge(row: Row, path: Path) -> list[Row]:
-    """Write `row` in place of any with the same system, model and workload, and return all the rows."""
+def merge(row: Row, path: Path, identity: tuple[str, ...] = _IDENTITY) -> list[Row]:
+    """Write `row` in place of any that agrees with it in the `identity` columns, and return all the rows."""
     rows = json.loads(path.read_text()) if path.exists() else []
-    rows = [old for old in rows if any(old[key] != row[key] for key in _IDENTITY)] + [row]
+    rows = [old for old in rows if any(old[key] != row[key] for key in identity)] + [row]
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial")
     partial.write_text(json.dumps(rows, indent=1) + "\n")

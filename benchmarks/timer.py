@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
+DECLARED_STEPS = 100_000
+"""Horizon does not compile for a short run, so it is told of a long one, which the timer then stops."""
+
 
 class StepTimer(TrainerCallback):
     """Times each step from the end of the one before, leaves evaluations out, and stops the run after `steps`.

@@ -68,7 +68,7 @@ def measure(job: Job, scratch: Path) -> Iterator[dict[str, Any]]:
             # Not a peak: the ranks' shares of what they hold now, which counts the store once.
             ranks = [psutil.Process(), *psutil.Process().children()]
             host_bytes = sum(rank.memory_full_info().pss for rank in ranks) - baseline_bytes
-        on_gpu = device.type == "cuda"
+        on_gpu, peak_flops = device.type == "cuda", job.gpus * job.peak_tflops * 1e12
         yield {
             "system": job.system,
             "model": job.model_label,
@@ -76,7 +76,8 @@ def measure(job: Job, scratch: Path) -> Iterator[dict[str, Any]]:
             "tokens_per_step": job.tokens,
             "row_length": job.row_length,
             "tokens_per_second": tokens_per_second,
-            "mfu": tokens_per_second * token_operations / (job.gpus * job.peak_tflops * 1e12) if on_gpu else None,
+            "mfu": tokens_per_second * token_operations / peak_flops if on_gpu else None,
+            "matmul_mfu": tokens_per_second * 6 * active_parameters / peak_flops if on_gpu else None,
             "model_tflops": tokens_per_second * token_operations / 1e12,
             "parameters": parameters,
             "host_bytes_per_parameter": host_bytes / parameters,

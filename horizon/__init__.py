@@ -6,15 +6,19 @@ from typing import TYPE_CHECKING, Any
 from horizon.errors import HorizonError, UsageError
 
 if TYPE_CHECKING:
-    from horizon.compat.configs import DPOConfig, SFTConfig
-    from horizon.compat.trainers import DPOTrainer, SFTTrainer
+    from horizon.compat.configs import DPOConfig, GRPOConfig, KTOConfig, SFTConfig
+    from horizon.compat.trainers import DPOTrainer, GRPOTrainer, KTOTrainer, SFTTrainer
     from horizon.config import TrainingArguments
     from horizon.train.trainer import Trainer
 
 __all__ = [
     "DPOConfig",
     "DPOTrainer",
+    "GRPOConfig",
+    "GRPOTrainer",
     "HorizonError",
+    "KTOConfig",
+    "KTOTrainer",
     "SFTConfig",
     "SFTTrainer",
     "Trainer",
@@ -26,8 +30,8 @@ __all__ = [
 _LAZY = {
     "Trainer": "horizon.train.trainer",
     "TrainingArguments": "horizon.config",
-    **dict.fromkeys(("DPOConfig", "SFTConfig"), "horizon.compat.configs"),
-    **dict.fromkeys(("DPOTrainer", "SFTTrainer"), "horizon.compat.trainers"),
+    **dict.fromkeys(("DPOConfig", "GRPOConfig", "KTOConfig", "SFTConfig"), "horizon.compat.configs"),
+    **dict.fromkeys(("DPOTrainer", "GRPOTrainer", "KTOTrainer", "SFTTrainer"), "horizon.compat.trainers"),
 }
 
 

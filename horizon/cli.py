@@ -4,14 +4,14 @@ import json
 import os
 import shlex
 import sys
-from contextlib import closing
+from contextlib import closing, nullcontext
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from horizon.config import TrainingArguments
+from horizon.config import Offload, TrainingArguments
 from horizon.config.arguments import CommandSettings
 from horizon.config.notes import describe_translation, log_notes
 from horizon.config.recipe import read_recipe
@@ -155,6 +155,45 @@ def merge(
     from horizon.checkpoint.merge import merge_adapter
 
     merge_adapter(adapter, output, base, overwrite=overwrite, trust_remote_code=trust_remote_code)
+
+
+@app.command()
+def generate(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="The folder or Hub id of a model or a LoRA adapter.")],
+    prompts: Annotated[list[str] | None, typer.Argument(metavar="[PROMPT ...]", help="What to reply to.")] = None,
+    input_file: Annotated[Path | None, typer.Option("--input", help="JSON lines, each with a prompt.")] = None,
+    output: Annotated[Path | None, typer.Option(help="A new file for the replies, as JSON lines.")] = None,
+    max_new_tokens: Annotated[int, typer.Option(help="The most tokens in a reply.")] = 256,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 1.0,
+    top_p: Annotated[float, typer.Option(help="Draw from the likeliest tokens that make up this share.")] = 1.0,
+    top_k: Annotated[int, typer.Option(help="Draw from so many of the likeliest tokens. 0 is all.")] = 0,
+    seed: Annotated[int, typer.Option(min=0, help="The same seed gives the same replies.")] = 0,
+    stop: Annotated[list[str] | None, typer.Option(metavar="TOKEN", help="In place of the model's own.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue each text, without the chat template.")] = False,
+    base: Annotated[str | None, typer.Option(metavar="MODEL", help="An adapter's base, if not its own.")] = None,
+    gpu_memory: Annotated[str | None, typer.Option(metavar="SIZE", help="The most to use, such as 20GiB.")] = None,
+    cpu: Annotated[bool, typer.Option("--cpu", help="Compute on the CPU.")] = False,
+    bf16: Annotated[bool | None, typer.Option("--bf16/--fp32", help="By default, bf16 on a GPU.")] = None,
+    trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
+) -> None:
+    """Sample replies from a model or an adapter that need not fit on the GPU."""
+    if bool(prompts) == bool(input_file):
+        raise UsageError("Give prompts after the model or a file of them with --input, and not both.")
+    try:
+        offload = Offload(gpu_memory=gpu_memory)  # type: ignore[arg-type]
+    except UsageError:
+        raise UsageError(f"--gpu-memory cannot be {gpu_memory!r}: give a number with its unit, such as 20GiB") from None
+    from horizon.generate import Sampling, command
+
+    sampling = Sampling(max_new_tokens, temperature, top_p, top_k)
+    rows = command.read_rows(input_file) if input_file else command.rows_of(prompts or [])
+    args = TrainingArguments(use_cpu=cpu, bf16=bf16, trust_remote_code=trust_remote_code, offload=offload)
+    with command.new_file(output) if output else nullcontext(sys.stdout.buffer) as file:
+        replies = command.generate(model, base, args, rows, sampling, seed, stop, raw=raw)
+        if input_file or output:
+            command.write_rows(file, rows, replies)
+        else:
+            print(*("\t".join(map(printable, (reply.text or "").split("\t"))) for reply in replies), sep="\n\n")
 
 
 @app.command()

@@ -9,7 +9,8 @@ from pydantic import BaseModel
 from horizon.config import DatasetSpec, Offload, TrainingArguments, foreign, recipe
 from horizon.config.arguments import CommandSettings
 from horizon.config.schedules import SCHEDULE_ARGUMENTS
-from horizon.config.tools import TOOLS, shared
+from horizon.config.stages import STAGES
+from horizon.config.tools import TOOLS, sampling, shared
 from horizon.config.tools import axolotl_datasets as entries
 from horizon.config.tools.axolotl_prompts import PROMPT_TYPES
 from horizon.config.translation import Tool
@@ -19,6 +20,9 @@ SECTIONS = {
     "model_name_or_path": "Model",
     "datasets": "Data",
     "beta": "Preference tuning, with `stage: dpo`",
+    "reward_funcs": "Reinforcement learning, with `stage: grpo`",
+    "desirable_weight": "Labelled replies, with `stage: kto`",
+    "teacher_model_name_or_path": "Distillation, with `stage: distill`",
     "per_device_train_batch_size": "Steps",
     "optim": "Optimizer",
     "bf16": "Computation",
@@ -111,6 +115,13 @@ given. Where a recipe turns LoRA off, the adapter's settings have no effect.
 
 {tools}
 
+### Keys for sampling
+
+Outside `stage: grpo` and `stage: distill`, `top_p` and `top_k` have no effect, and these get a warning:
+{differing}.
+Under those, `shuffle_dataset: false` is `train_sampling_strategy: sequential`, and these are refused:
+{refused}.
+
 ### Axolotl's data sets
 
 {entries}
@@ -188,6 +199,11 @@ def entries_table() -> str:
     return table(("In an entry", "Here"), rows)
 
 
+def own_defaults(stage: str) -> str:
+    rows = [(code(key), "unset" if value is None else code(value)) for key, value in STAGES[stage].defaults.items()]
+    return f"has defaults of its own:\n\n{table(('Key', f'Default under `stage: {stage}`'), rows)}"
+
+
 def render() -> str:
     sections: list[list[str]] = []
     for name in TrainingArguments.model_fields:
@@ -195,7 +211,13 @@ def render() -> str:
             sections.append([])
         sections[-1].append(name)
     schedules = [(code(name), codes(arguments)) for name, arguments in SCHEDULE_ARGUMENTS.items()]
+    also = "reads `beta`, `loss_type` and `disable_dropout` too, and"
     details = {
+        SECTIONS["reward_funcs"]: f"[GRPO](grpo.md) {also} {own_defaults('grpo')}",
+        SECTIONS["desirable_weight"]: f"[KTO](kto.md) {also} {own_defaults('kto')}",
+        SECTIONS["teacher_model_name_or_path"]: "[Distillation](distillation.md) reads `beta`, `disable_dropout`, "
+        "`log_completions`, `num_completions_to_print` and "
+        f"GRPO's keys from `max_completion_length` to `chat_template_kwargs` too, and {own_defaults('distill')}",
         "Data": f"### An entry of `datasets` or `eval_datasets`\n\nA string is a path.\n\n{keys_table(DatasetSpec)}",
         "Optimizer": f"### Schedules\n\n{table(('`lr_scheduler_type`', '`lr_scheduler_kwargs`'), schedules)}",
         "Computation": f"### `offload`\n\n{keys_table(Offload)}",
@@ -219,6 +241,8 @@ def render() -> str:
             ],
         ),
         tools="\n\n".join(map(tool_section, TOOLS)),
+        differing=codes(sampling.DIFFERS_OUTSIDE_GRPO),
+        refused=codes(sampling.REFUSED_UNDER_GRPO),
         entries=entries_table(),
         size_kib=recipe.MAX_RECIPE_BYTES // 1024,
         depth=recipe.MAX_DEPTH,

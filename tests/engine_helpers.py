@@ -28,8 +28,8 @@ class FunctionLoss(LogProbabilityLoss):
 class Rig(StreamedModel):
     """A streamed model with an optimizer, and no trainer around them."""
 
-    def __init__(self, blueprint, *, updates_ahead=False):
-        ranks, placement = Ranks(), Placement(updates_ahead=updates_ahead)
+    def __init__(self, blueprint, *, updates_on_device=False):
+        ranks, placement = Ranks(), Placement(updates_on_device=updates_on_device)
         super().__init__(blueprint, lambda: ranks.new_store(blueprint.layout, blueprint.device, placement))
         self.optimizer = ranks.new_optimizer(self.store, blueprint.device, placement, blueprint.args.seed)
         self.engine.update = self.optimizer
@@ -45,11 +45,11 @@ class Rig(StreamedModel):
 
 
 @contextmanager
-def rig_of(model, device="cpu", *, updates_ahead=False, **settings):
+def rig_of(model, device="cpu", *, updates_on_device=False, **settings):
     """A rig that holds the weights of a plain model. It computes in fp32, unfused, unless told otherwise."""
     args = TrainingArguments(**{"use_cpu": device == "cpu", "bf16": False, "torch_compile": False} | settings)
     frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
-    with closing(Rig(Blueprint(model.config, args, frozen), updates_ahead=updates_ahead)) as rig:
+    with closing(Rig(Blueprint(model.config, args, frozen), updates_on_device=updates_on_device)) as rig:
         state = model.state_dict()
         for name in rig.store.layout.entries:
             rig.store.write(name, state[name])

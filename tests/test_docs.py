@@ -51,9 +51,14 @@ def write_recipe(text, **changes):
     YAML(typ="safe").dump(recipe, Path("recipe.yaml"))
     # A folder takes precedence over the Hub model of the same name.
     write_model(recipe["model_name_or_path"], "qwen3_moe" if "experts" in text else "qwen3")
+    if "teacher_model_name_or_path" in recipe:
+        write_model(recipe["teacher_model_name_or_path"])
+    write_jsonl("data/labelled.jsonl", [talk(n) | {"label": n < 2} for n in range(4)])
     for name in ("train", "chats"):
         write_jsonl(f"data/{name}.jsonl", map(talk, range(4)))
     write_jsonl("data/pairs.jsonl", [{"prompt": f"{n} is", "chosen": " so.", "rejected": " not."} for n in range(4)])
+    write_jsonl("data/prompts.jsonl", [{"prompt": talk(n)["messages"][:1], "answer": n} for n in range(4)])
+    Path("rewards.py").write_text(examples("grpo.md", "python")[0])
     Path("data/answers.csv").write_text("question,answer\nWhy?,Because.\n")
     write_jsonl("owner/name/rows.jsonl", map(talk, range(10)))
     Path("owner/name/README.md").write_text("---\nconfigs:\n- config_name: subset\n  data_files: rows.jsonl\n---\n")

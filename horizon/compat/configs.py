@@ -1,4 +1,4 @@
-"""`SFTConfig` and `DPOConfig`: dataclasses with TRL's fields and defaults, so that argument parsers work on them."""
+"""TRL's configs: dataclasses with its fields and defaults, so that argument parsers work on them."""
 
 import contextlib
 import dataclasses
@@ -19,7 +19,7 @@ from horizon.config.translate import known_keys
 
 @dataclass(init=False, repr=False)
 class _Config(transformers.TrainingArguments):
-    """What both have. Any other key of a recipe, such as `offload`, is taken too, and kept in `horizon_settings`."""
+    """What all have. Any other key of a recipe, such as `offload`, is taken too, and kept in `horizon_settings`."""
 
     logging_steps: float = 10
     bf16: bool | None = None
@@ -126,3 +126,60 @@ class DPOConfig(_Config):
     ld_alpha: float | None = None
     use_weighting: bool = False
     sync_ref_model: bool = False
+
+
+@dataclass(init=False, repr=False)
+class KTOConfig(_Config):
+    """The settings of `KTOTrainer`."""
+
+    learning_rate: float = 1e-6
+    train_sampling_strategy: str = "sequential"
+    beta: float = 0.1
+    loss_type: str = "kto"
+    desirable_weight: float = 1.0
+    undesirable_weight: float = 1.0
+    disable_dropout: bool = True
+    precompute_ref_log_probs: bool = False
+    precompute_ref_batch_size: int | None = None
+    sync_ref_model: bool = False
+
+
+@dataclass(init=False, repr=False)
+class GRPOConfig(_Config):
+    """The settings of `GRPOTrainer`. Those of TRL's that Horizon never acts on are taken too, but are no fields."""
+
+    learning_rate: float = 1e-6
+    max_length: int | None = None
+    remove_unused_columns: bool = False
+    shuffle_dataset: bool = True
+    disable_dropout: bool = False
+    num_generations: int = 8
+    num_generations_eval: int | None = None
+    max_completion_length: int = 512
+    generation_batch_size: int | None = None
+    steps_per_generation: int | None = None
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float | None = None
+    repetition_penalty: float = 1.0
+    generation_kwargs: dict[str, Any] | str | None = None
+    chat_template_kwargs: dict[str, Any] | str | None = None
+    use_vllm: bool = False
+    beta: float = 0.0
+    num_iterations: int = 1
+    epsilon: float = 0.2
+    epsilon_high: float | None = None
+    delta: float | None = None
+    importance_sampling_level: str = "token"
+    reward_weights: list[float] | None = None
+    multi_objective_aggregation: str = "sum_then_normalize"
+    scale_rewards: str = "group"
+    loss_type: str = "dapo"
+    mask_truncated_completions: bool = False
+    sync_ref_model: bool = False
+    top_entropy_quantile: float = 1.0
+    entropy_coef: float = 0.0
+    use_bias_correction_kl: bool = True
+    log_completions: bool = False
+    num_completions_to_print: int | None = None

@@ -1,4 +1,4 @@
-"""`SFTTrainer` and `DPOTrainer`: TRL's arguments, and the rest of what its scripts call, on `Trainer`."""
+"""TRL's trainers: their arguments, and the rest of what its scripts call, on `Trainer`."""
 
 import functools
 import inspect
@@ -18,7 +18,7 @@ from transformers import PreTrainedModel, trainer_pt_utils
 
 from horizon.checkpoint.source import Source
 from horizon.compat import lora, rows
-from horizon.compat.configs import DPOConfig, SFTConfig
+from horizon.compat.configs import DPOConfig, GRPOConfig, KTOConfig, SFTConfig
 from horizon.compat.model_view import ModelView
 from horizon.config import TrainingArguments
 from horizon.config.arguments import hub_settings
@@ -29,16 +29,32 @@ from horizon.model.saved_adapter import starting_adapter
 from horizon.train.console import setup_logging
 from horizon.train.given_arguments import GivenArguments
 from horizon.train.hub import repository_name, write_model_card
+from horizon.train.reply_metrics import reads_replies
 from horizon.train.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
 _TRL_DEFAULTS = {"max_length": 1024, "assistant_only_loss": False}
 """For transformers' `TrainingArguments`, which has no such fields."""
-_TRL_HOOKS = ("_compute_loss", "_prepare_dataset", "compute_ref_log_probs", "concatenated_forward", "dpo_loss")
+_TRL_HOOKS = (
+    *("_compute_loss", "_prepare_dataset", "compute_ref_log_probs", "concatenated_forward", "dpo_loss"),
+    *("_calculate_rewards", "_generate_and_score_completions", "_generate_single_turn", "_tokenize_prompts"),
+    *("_get_per_token_logps_and_entropies", "_compute_kl_logps"),
+)
 _CALLED_BY_THEIR_LOOP = ("evaluate", "log", "save_model")
 """Horizon's trainers have these too, but only for the script to call."""
-_FIXED_MEMBERS = ("model", "train_dataset", "eval_dataset", "data_collator", "optimizer", "lr_scheduler")
+_FIXED_MEMBERS = (
+    "model",
+    "train_dataset",
+    "eval_dataset",
+    "data_collator",
+    "optimizer",
+    "lr_scheduler",
+    "reward_funcs",
+    "reward_weights",
+    "rollout_func",
+    "compute_metrics",
+)
 """transformers reads these when training starts, and Horizon when the trainer is built."""
 
 
@@ -161,7 +177,7 @@ class SFTTrainer(_ScriptTrainer):
     ) -> None:
         if compute_loss_func is not None:
             raise UsageError("compute_loss_func needs the whole logits: pass compute_loss to horizon.Trainer instead")
-        _check_extras((*optimizers, optimizer_cls_and_kwargs), compute_metrics, quantization_config)
+        _check_extras((*optimizers, optimizer_cls_and_kwargs), quantization_config)
         self.train_dataset, self.eval_dataset, self.processing_class = train_dataset, eval_dataset, processing_class
         args = SFTConfig(f"{_short_name(model)}-SFT") if args is None else args
         source, model, arguments = self._read_arguments(model, args, peft_config, {})
@@ -180,15 +196,19 @@ class SFTTrainer(_ScriptTrainer):
 
         self._prepare = functools.partial(rows.for_each_set, prepare)
         given = {"train_dataset": self._prepare(train_dataset), "eval_dataset": self._prepare(eval_dataset)}
-        self._build(model, arguments, given | {"data_collator": data_collator}, processing_class, callbacks)
+        given["data_collator"] = data_collator
+        self._build(model, arguments, given, processing_class, callbacks, _if_for_replies(compute_metrics))
 
     def evaluate(self, eval_dataset: Any = None, metric_key_prefix: str = "eval") -> dict[str, float]:
         prepared = eval_dataset if isinstance(eval_dataset, str) else self._prepare(eval_dataset)
         return super().evaluate(prepared, metric_key_prefix)
 
 
-class DPOTrainer(_ScriptTrainer):
-    """TRL's `DPOTrainer`. The reference is the starting model, so a `ref_model` must be a copy of that."""
+class _PreferenceTrainer(_ScriptTrainer):
+    """The arguments that TRL's DPO and KTO share."""
+
+    _stage: str
+    _config: type
 
     def __init__(
         self,
@@ -205,17 +225,65 @@ class DPOTrainer(_ScriptTrainer):
         quantization_config: Any = None,
         peft_config: Any = None,
     ) -> None:
-        _check_extras(optimizers, compute_metrics, quantization_config)
+        _check_extras(optimizers, quantization_config)
         self.train_dataset, self.eval_dataset, self.processing_class = train_dataset, eval_dataset, processing_class
-        args = DPOConfig(f"{_short_name(model)}-DPO") if args is None else args
-        source, model, arguments = self._read_arguments(model, args, peft_config, {"stage": "dpo"})
+        args = self._config(f"{_short_name(model)}-{self._stage.upper()}") if args is None else args
+        source, model, arguments = self._read_arguments(model, args, peft_config, {"stage": self._stage})
         if ref_model is not None and not _is_copy(ref_model, model, source, arguments.args):
             raise UsageError(
                 "Horizon does not offer a reference other than the starting model, and ref_model differs from it: "
                 "leave ref_model out"
             )
         given = {"train_dataset": train_dataset, "eval_dataset": eval_dataset, "data_collator": data_collator}
-        self._build(model, arguments, given, processing_class, callbacks)
+        self._build(model, arguments, given, processing_class, callbacks, _if_for_replies(compute_metrics))
+
+
+class DPOTrainer(_PreferenceTrainer):
+    """TRL's `DPOTrainer`. The reference is the starting model, so a `ref_model` must be a copy of that."""
+
+    _stage, _config = "dpo", DPOConfig
+
+
+class KTOTrainer(_PreferenceTrainer):
+    """TRL's `KTOTrainer`, with the same reference as `DPOTrainer`. docs/kto.md says what differs."""
+
+    _stage, _config = "kto", KTOConfig
+
+
+class GRPOTrainer(_ScriptTrainer):
+    """TRL's `GRPOTrainer`, and a `compute_metrics` for generated replies. docs/grpo.md says what differs."""
+
+    def __init__(
+        self,
+        model: Any,
+        reward_funcs: Any = None,
+        args: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        reward_processing_classes: None = None,
+        callbacks: Iterable[Any] | None = None,
+        optimizers: tuple[None, None] = (None, None),
+        quantization_config: Any = None,
+        peft_config: Any = None,
+        tools: None = None,
+        rollout_func: Any = None,
+        environment_factory: None = None,
+        *,
+        compute_metrics: Any = None,
+    ) -> None:
+        if reward_processing_classes is not None:
+            raise UsageError("reward_processing_classes is for reward models, which Horizon does not offer: remove it")
+        if tools or environment_factory is not None:
+            name = "tools" if tools else "environment_factory"
+            raise UsageError(f"Horizon does not offer {name}: run them in a rollout_func, and give an env_mask")
+        _check_extras(optimizers, quantization_config)
+        self.train_dataset, self.eval_dataset, self.processing_class = train_dataset, eval_dataset, processing_class
+        args = GRPOConfig(f"{_short_name(model)}-GRPO") if args is None else args
+        _, model, arguments = self._read_arguments(model, args, peft_config, {"stage": "grpo"})
+        given = {"train_dataset": train_dataset, "eval_dataset": eval_dataset}
+        functions = {"reward_funcs": reward_funcs, "rollout_func": rollout_func}
+        self._build(model, arguments, given, processing_class, callbacks, compute_metrics, **functions)
 
 
 def _short_name(model: Any) -> str:
@@ -240,22 +308,29 @@ def _check_subclass(kind: type) -> None:
             logger.warning("%s overrides %s, which Horizon's loop does not call: use a callback.", kind.__name__, name)
 
 
-def _check_extras(optimizers: Iterable[Any], compute_metrics: Any, quantization_config: Any) -> None:
+def _check_extras(optimizers: Iterable[Any], quantization_config: Any) -> None:
     setup_logging()
     if any(each is not None for each in optimizers):
         raise UsageError("Horizon does not offer an optimizer of your own: set optim and lr_scheduler_type instead")
-    if compute_metrics is not None:
-        logger.warning("compute_metrics is not called, as no whole logits exist. The logs have the token accuracy.")
     if quantization_config is not None:
         logger.warning("quantization_config: %s.", UNQUANTISED)
+
+
+def _if_for_replies(compute_metrics: Any) -> Any:
+    if compute_metrics is None or reads_replies(compute_metrics):
+        return compute_metrics
+    logger.warning(
+        "compute_metrics is not called, as no whole logits exist. The logs have the token accuracy, "
+        "and a function of (completions, **kwargs) would get generated replies."
+    )
+    return None
 
 
 def _with_mean_router_loss(args: TrainingArguments, config: Any) -> TrainingArguments:
     """TRL turns a router's loss on, and averages it over a step's micro-batches, where Horizon adds them up."""
     text = config.get_text_config()
-    weight = (
-        getattr(text, "router_aux_loss_coef", 0) if args.router_aux_loss_coef is None else args.router_aux_loss_coef
-    )
+    given = args.router_aux_loss_coef if "router_aux_loss_coef" in args.model_fields_set else None
+    weight = getattr(text, "router_aux_loss_coef", 0) if given is None else given
     if not (weight and hasattr(text, "output_router_logits")):
         return args
     ranks = int(os.environ["WORLD_SIZE"]) if launched() else args.num_processes or 1

@@ -3,21 +3,19 @@
 import json
 import math
 import re
-from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PrivateAttr, field_validator, model_validator
 
 from horizon.config.chat_template import store_chat_template
+from horizon.config.conflicts import find_conflicts
 from horizon.config.datasets import as_dataset_list, translate_dataset
 from horizon.config.notes import log_notes
-from horizon.config.schedules import check_schedule
+from horizon.config.offload import Offload
 from horizon.config.schema import (
-    Bytes,
     Integer,
     Location,
     Number,
-    PairLoss,
     RecipeError,
     Settings,
     Text,
@@ -25,6 +23,7 @@ from horizon.config.schema import (
     shown,
     split_commas,
 )
+from horizon.config.stages import STAGES, LabelLoss, PairLoss, ReplyLoss, best_metric_by_default
 from horizon.config.translate import translate_keywords
 from horizon.errors import UsageError
 
@@ -63,46 +62,15 @@ class DatasetSpec(Settings):
         super().__init__(**translate_dataset(values))
 
 
-class Offload(Settings):
-    """The `offload` settings: where the run keeps its tensors, and how much memory it may take."""
-
-    gpu_memory: Bytes | None = Field(default=None, description="GPU budget, such as `24GiB`. Unset, what is free.")
-    host_memory: Bytes | None = Field(default=None, description="Host budget, such as `120GiB`. Unset, what is free.")
-    activations: Literal["auto", "keep", "attention", "recompute", "host", "disk"] = Field(
-        default="auto",
-        description="What waits for the backward pass: everything (`keep`), each block's input and attention output "
-        "(`attention`), or its input alone, on the GPU (`recompute`), in host RAM (`host`) or at `disk_path` (`disk`). "
-        "`auto` fits the budgets, and never takes the disk.",
-    )
-    master_weights: bool = Field(
-        default=True, description="Keep fp32 master weights. If false, bf16 weights are rounded stochastically."
-    )
-    delivery: Literal["auto", "replicated", "sharded"] = Field(
-        default="auto",
-        description="With several ranks: each uploads all weights (`replicated`), or a part and gathers the rest.",
-    )
-    reduction: Literal["auto", "gpu", "host"] = Field(
-        default="auto", description="With several ranks: where their gradients are summed."
-    )
-    disk_path: Location | None = Field(
-        default=None, description="A folder on a fast disk, for the optimizer state that exceeds `host_memory`."
-    )
-    synchronous: bool = Field(default=False, description="Overlap nothing. Slower, with equal results; for debugging.")
-
-    @model_validator(mode="after")
-    def _check_disk(self) -> Self:
-        if self.activations == "disk" and self.disk_path is None:
-            raise UsageError("activations: disk needs a folder. Set offload.disk_path.")
-        return self
-
-
 class TrainingArguments(Settings):
     """The settings of a run, from Python or from a recipe. docs/recipe.md lists them."""
 
     model_name_or_path: Location | None = Field(default=None, description="A Hub id or a model folder.")
     model_revision: Text | None = Field(default=None, description="The branch, tag or commit of a Hub model.")
     trust_remote_code: bool = Field(default=False, description="Run Python code that comes with the model.")
-    stage: Literal["sft", "dpo"] = Field(default="sft", description="Supervised fine-tuning, or preference tuning.")
+    stage: Literal["sft", "dpo", "grpo", "kto", "distill"] = Field(
+        default="sft", description="What to learn from: replies, pairs, rewards, labelled replies or a teacher."
+    )
     freeze_vision_tower: bool = Field(default=False, description="Leave the vision tower's weights as they are.")
     frozen_parameters: list[Text] = Field(
         default_factory=list,
@@ -173,9 +141,11 @@ class TrainingArguments(Settings):
     )
     dataloader_drop_last: bool = Field(default=False, description="Drop an epoch's last batch if it is not full.")
 
-    beta: Number = Field(default=0.1, gt=0, description="Higher values keep the model nearer to the reference.")
-    loss_type: PairLoss | list[PairLoss] = Field(
-        default="sigmoid", description="The loss of a pair, or several to add."
+    beta: Number = Field(default=0.1, ge=0, description="Higher values keep the model nearer to the reference.")
+    loss_type: PairLoss | ReplyLoss | LabelLoss | list[PairLoss] = Field(
+        default="sigmoid",
+        description="The loss of a pair, or several to add. GRPO has `dapo`, `grpo` and `dr_grpo`, "
+        "and KTO has `kto` and `apo_zero_unpaired`.",
     )
     loss_weights: list[Number] | None = Field(default=None, description="The weight of each of those. Unset, 1.")
     label_smoothing: Number = Field(
@@ -186,7 +156,56 @@ class TrainingArguments(Settings):
     )
     disable_dropout: bool = Field(default=True, description="Train without dropout, as the reference ran.")
 
-    per_device_train_batch_size: Integer = Field(default=8, gt=0, description="Rows, or pairs, in a micro-batch.")
+    reward_funcs: list[Text] = Field(
+        default_factory=list,
+        description="Functions that score replies, such as `rewards.correct`, imported from the working directory.",
+    )
+    reward_weights: list[Number] | None = Field(default=None, description="The weight of each of those. Unset, 1.")
+    scale_rewards: Literal["group", "batch", "none"] = Field(
+        default="group", description="Whose standard deviation of rewards the advantages are divided by."
+    )
+    num_generations: Integer = Field(default=8, ge=2, description="Replies to each prompt, which form its group.")
+    num_generations_eval: Integer | None = Field(
+        default=None, gt=0, description="The same in evaluation. Unset, `num_generations`."
+    )
+    max_completion_length: Integer | None = Field(default=None, gt=0, description="The most tokens in a reply.")
+    temperature: Number = Field(default=1.0, gt=0, description="Divides the logits, in sampling and in the loss.")
+    top_p: Number = Field(default=1.0, gt=0, le=1, description="Sample from the likeliest tokens with this total.")
+    top_k: Integer = Field(default=0, ge=0, description="Sample from this many of the likeliest tokens; 0 is all.")
+    chat_template_kwargs: dict[str, Any] = Field(
+        default_factory=dict, description="For the chat template, such as `{enable_thinking: false}`."
+    )
+    generation_batch_size: Integer | None = Field(
+        default=None, gt=0, description="Replies that are sampled at once, on all ranks. Unset, those of one step."
+    )
+    steps_per_generation: Integer | None = Field(
+        default=None, gt=0, description="The same, counted in micro-batches of one rank."
+    )
+    num_iterations: Integer = Field(default=1, gt=0, description="How many times each reply is trained on.")
+    epsilon: Number = Field(default=0.2, ge=0, description="A token's probability ratio is clipped this far from 1.")
+    epsilon_high: Number | None = Field(default=None, ge=0, description="The same above 1. Unset, `epsilon`.")
+    mask_truncated_completions: bool = Field(
+        default=False, description="Keep replies that were cut at `max_completion_length` out of the loss."
+    )
+    use_bias_correction_kl: bool = Field(default=True, description="Weight the KL term by the probability ratio.")
+    log_completions: bool = Field(default=False, description="Show some replies with each log, and in the report.")
+    num_completions_to_print: Integer | None = Field(default=None, gt=0, description="How many. Unset, 4.")
+
+    desirable_weight: Number = Field(default=1.0, ge=0, description="The weight of a row whose label is true.")
+    undesirable_weight: Number = Field(default=1.0, ge=0, description="The weight of a row whose label is false.")
+
+    teacher_model_name_or_path: Location | None = Field(
+        default=None, description="The teacher: a Hub id or a model folder, with the student's tokenizer."
+    )
+    teacher_model_revision: Text | None = Field(default=None, description="Its branch, tag or commit on the Hub.")
+    lmbda: Number = Field(default=0.0, ge=0, le=1, description="The share of steps on the student's own replies.")
+    cross_entropy_weight: Number = Field(
+        default=0.0, ge=0, description="Add this much of the cross-entropy, on steps that use the data's replies."
+    )
+
+    per_device_train_batch_size: Integer = Field(
+        default=8, gt=0, description="Rows, pairs or replies in a micro-batch."
+    )
     gradient_accumulation_steps: Integer = Field(default=1, gt=0, description="Micro-batches in a step.")
     num_train_epochs: Number = Field(default=3.0, ge=0, description="Passes over the data; may be a fraction.")
     max_steps: Integer = Field(default=-1, ge=-1, description="If positive, the run's steps, in place of epochs.")
@@ -233,6 +252,11 @@ class TrainingArguments(Settings):
     eval_delay: Number = Field(default=0, ge=0, description="Steps or epochs to wait before the first evaluation.")
     eval_on_start: bool = Field(default=False, description="Evaluate before the first step.")
     per_device_eval_batch_size: Integer = Field(default=8, gt=0, description="Rows in an evaluation batch.")
+    eval_max_new_tokens: Integer | None = Field(
+        default=None,
+        gt=0,
+        description="The most tokens in a reply for `compute_metrics`. Unset, `max_completion_length`, or else 256.",
+    )
 
     output_dir: Location = Field(
         default="trainer_output", description="The folder for checkpoints and the final model."
@@ -253,9 +277,10 @@ class TrainingArguments(Settings):
     load_best_model_at_end: bool = Field(default=False, description="End on the checkpoint of lowest evaluation loss.")
     metric_for_best_model: Text | None = Field(
         default=None,
-        description="What ranks checkpoints and stops a run early: `loss`, or `NAME_loss` for a named evaluation set.",
+        description="What ranks checkpoints and stops a run early: `loss`, or `NAME_loss` for a named evaluation set. "
+        "GRPO goes by `reward`.",
     )
-    greater_is_better: Literal[False] | None = Field(default=None, description="False, as a lower loss is better.")
+    greater_is_better: bool | None = Field(default=None, description="False for a loss, and true for a reward.")
 
     logging_strategy: Literal["no", "steps", "epoch"] = Field(default="steps", description="When to log metrics.")
     logging_steps: CountOrFraction = Field(
@@ -292,6 +317,7 @@ class TrainingArguments(Settings):
     _list_names = field_validator("frozen_parameters", "lora_target_parameters", "lora_modules_to_save", mode="before")(
         split_commas
     )
+    _list_rewards = field_validator("reward_funcs", mode="before")(split_commas)
     _read_bool = field_validator("resume_from_checkpoint", mode="before")(as_bool)
 
     @field_validator("lora_target_modules", mode="before")
@@ -310,11 +336,25 @@ class TrainingArguments(Settings):
     def _only_entry(cls, value: Any) -> Any:
         return value[0] if isinstance(value, list) and len(value) == 1 else value
 
+    @field_validator("scale_rewards", mode="before")
+    @classmethod
+    def _name_scale(cls, value: Any) -> Any:
+        value = as_bool(value)
+        return ("group" if value else "none") if isinstance(value, bool) else value
+
+    @field_validator("top_k", mode="before")
+    @classmethod
+    def _unset_is_zero(cls, value: Any) -> Any:
+        return 0 if value is None else value
+
     @field_validator("metric_for_best_model")
     @classmethod
-    def _only_losses(cls, name: str | None) -> str | None:
-        if name is not None and not f"_{name}".endswith("_loss"):
-            raise ValueError("expected 'loss' or 'eval_loss', with the name of any named evaluation set before 'loss'")
+    def _only_losses_and_rewards(cls, name: str | None) -> str | None:
+        if name is not None and not f"_{name}".endswith(("_loss", "_reward")):
+            raise ValueError(
+                "expected 'loss' or 'eval_loss', with the name of any named evaluation set before 'loss', "
+                "or the same with 'reward' under stage: grpo"
+            )
         return name
 
     @field_validator("eval_strategy", "logging_strategy", "save_strategy", mode="before")
@@ -328,7 +368,7 @@ class TrainingArguments(Settings):
     def _zero_is_unset(cls, value: Any) -> Any:
         return None if value == 0 else value
 
-    @field_validator("lr_scheduler_kwargs", "offload", mode="before")
+    @field_validator("lr_scheduler_kwargs", "chat_template_kwargs", "offload", mode="before")
     @classmethod
     def _read_mapping(cls, value: Any) -> Any:
         if isinstance(value, str) and value.startswith("{"):
@@ -343,80 +383,29 @@ class TrainingArguments(Settings):
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         # Writing to __dict__ fills in a default without validating again.
+        own_defaults = STAGES[self.stage].defaults
+        for key in {key for stage in STAGES.values() for key in stage.defaults} - self.model_fields_set:
+            self.__dict__[key] = own_defaults.get(key, type(self).model_fields[key].default)
+        if self.router_aux_loss_coef is None:  # A recipe that is written out leaves a blank key unset.
+            self.__dict__["router_aux_loss_coef"] = own_defaults.get("router_aux_loss_coef")
         if self.eval_strategy == "steps" and not self.eval_steps:
             self.__dict__["eval_steps"] = self.logging_steps
         if self.metric_for_best_model is None and (self.load_best_model_at_end or self.save_strategy == "best"):
-            self.__dict__["metric_for_best_model"] = "loss"
-        if self.metric_for_best_model is not None:
-            self.__dict__["greater_is_better"] = False
+            self.__dict__["metric_for_best_model"] = best_metric_by_default(self.stage)
+        unset = self.greater_is_better is None or "greater_is_better" not in self.model_fields_set
+        if self.metric_for_best_model is not None and unset:
+            self.__dict__["greater_is_better"] = self.metric_for_best_model.endswith("reward")
 
-        if conflicts := list(self._conflicts()):
+        if conflicts := list(find_conflicts(self)):
             raise RecipeError(*conflicts)
         return self
-
-    def _conflicts(self) -> Iterator[str]:
-        for job in ("logging", "eval", "save"):
-            if getattr(self, f"{job}_strategy") == "steps" and not getattr(self, f"{job}_steps"):
-                yield f"{job}_steps is 0. Give a positive number, or set {job}_strategy: no."
-        try:
-            check_schedule(self.lr_scheduler_type, self.lr_scheduler_kwargs, self.learning_rate)
-        except UsageError as error:
-            yield str(error)
-        if self.eval_split and self.eval_datasets:
-            yield "eval_split and eval_datasets both give the evaluation data. Keep one."
-        if self.adapter_name_or_path and not self.use_peft:
-            yield "adapter_name_or_path needs LoRA. To tune all weights from there, run `horizon merge` first."
-        if self.packing and self.max_length is None:
-            yield "packing needs a length to fill. Set max_length."
-        if self.load_best_model_at_end or self.save_strategy == "best":
-            yield from self._best_model_conflicts()
-        yield from self._trainable_conflicts()
-        yield from self._stage_conflicts()
-
-    def _trainable_conflicts(self) -> Iterator[str]:
-        if self.use_peft and (self.trainable_parameters or self.trainable_layers):
-            yield "trainable_parameters and trainable_layers are for full tuning. With LoRA, use lora_modules_to_save."
-        for pattern in self.trainable_parameters:
-            try:
-                re.compile(pattern)
-            except re.error as error:
-                yield f"trainable_parameters has {shown(pattern)}, which is no regular expression: {error}."
-
-    def _stage_conflicts(self) -> Iterator[str]:
-        if self.stage != "dpo":
-            for key in ("beta", "loss_type", "loss_weights", "label_smoothing", "disable_dropout"):
-                if getattr(self, key) != type(self).model_fields[key].default:
-                    yield f"{key} is a setting of preference tuning. Set stage: dpo, or remove it."
-        elif not (names := _loss_names(self)):
-            yield "loss_type is empty. Name a loss, or remove it."
-        elif self.loss_weights is not None and len(self.loss_weights) != len(names):
-            yield f"loss_weights has {len(self.loss_weights)} entries, and loss_type {len(names)}. Give one for each."
-        elif self.label_smoothing and smoothed_loss(self) is None:
-            yield f"label_smoothing has no meaning with loss_type: {self.loss_type}. Remove one."
-        elif not self.assistant_only_loss or self.completion_only_loss is False:
-            yield "stage: dpo scores only the replies. Remove assistant_only_loss and completion_only_loss."
-        elif any(spec.format for spec in (*self.datasets, *self.eval_datasets)):
-            yield "stage: dpo reads prompt, chosen and rejected. Remove the data set's format."
-
-    def _best_model_conflicts(self) -> Iterator[str]:
-        if self.eval_strategy == "no":
-            yield "The best model is found by evaluating. Set eval_strategy to steps or epoch."
-        elif self.save_strategy not in ("best", self.eval_strategy):
-            yield (f"load_best_model_at_end needs evaluated checkpoints. Set save_strategy: {self.eval_strategy}.")
-        elif self.save_strategy == "steps" and self.eval_steps and not (self.evals_per_epoch or self.saves_per_epoch):
-            multiple = self.save_steps / self.eval_steps
-            if (self.save_steps < 1) != (self.eval_steps < 1) or not math.isclose(multiple, round(multiple)):
-                yield (
-                    "load_best_model_at_end needs evaluated checkpoints. "
-                    f"Make save_steps ({self.save_steps}) a multiple of eval_steps ({self.eval_steps})."
-                )
 
 
 class CommandSettings(Settings):
     """The keys of a recipe that the `horizon` command acts on. A script does the same in its own code."""
 
     early_stopping_patience: Integer | None = Field(
-        default=None, gt=0, description="Stop after this many evaluations in a row without a lower loss."
+        default=None, gt=0, description="Stop after this many evaluations in a row that are no better."
     )
     env: dict[str, str] = Field(
         default_factory=dict,
@@ -435,7 +424,26 @@ class CommandSettings(Settings):
 
 def documents_per_row(args: TrainingArguments) -> int:
     """A preference pair is one row of two documents."""
-    return 2 if args.stage == "dpo" else 1
+    return 2 if STAGES[args.stage].rows == "pairs" else 1
+
+
+def sampled_share(args: TrainingArguments) -> float:
+    """The share of steps that begin by generating, which waits for the whole of the last update."""
+    return 1.0 if STAGES[args.stage].rows == "prompts" else args.lmbda
+
+
+def teacher_arguments(args: TrainingArguments) -> TrainingArguments:
+    """The run's settings without those that are about the student alone."""
+    plain = TrainingArguments.model_construct()
+    shared = "trust_remote_code", "seed", "bf16", "use_cpu", "full_determinism", "max_length", "packing"
+    sizes = "per_device_train_batch_size", "gradient_accumulation_steps"
+    own: dict[str, Any] = {
+        "model_revision": args.teacher_model_revision,
+        "router_aux_loss_coef": 0.0,
+        "torch_compile": False,
+    }
+    own["offload"] = args.offload.model_copy(update={"activations": "auto", "master_weights": True})
+    return plain.model_copy(update={key: getattr(args, key) for key in (*shared, *sizes)} | own)
 
 
 def packed_length(args: TrainingArguments) -> int | None:
@@ -444,22 +452,7 @@ def packed_length(args: TrainingArguments) -> int | None:
 
 
 def disables_dropout(args: TrainingArguments) -> bool:
-    return args.stage == "dpo" and args.disable_dropout
-
-
-def weighted_losses(args: TrainingArguments) -> list[tuple[str, float]]:
-    """The terms of a pair's loss."""
-    names = _loss_names(args)
-    return list(zip(names, args.loss_weights or [1.0] * len(names), strict=True))
-
-
-def smoothed_loss(args: TrainingArguments) -> str | None:
-    """The one term that `label_smoothing` applies to."""
-    return next((name for name in ("robust", "sigmoid") if name in _loss_names(args)), None)
-
-
-def _loss_names(args: TrainingArguments) -> list[str]:
-    return [args.loss_type] if isinstance(args.loss_type, str) else list(args.loss_type)
+    return args.stage != "sft" and args.disable_dropout
 
 
 def best_metric_name(args: TrainingArguments) -> str | None:

@@ -41,6 +41,14 @@ def read_dataclass(given: Any, *, bf16_model: bool) -> dict[str, Any]:
         if values["label_smoothing"] and "robust" not in values["loss_type"]:
             del values["label_smoothing"]
             logger.warning("label_smoothing has no effect here, as in TRL. Set loss_type='robust' to use it.")
+    if hasattr(given, "desirable_weight"):  # Only a KTOConfig has it.
+        values["stage"] = "kto"
+    if hasattr(given, "scale_rewards"):  # Only a GRPOConfig has it.
+        values["stage"] = "grpo"
+    if hasattr(given, "teacher_model_revision") and not hasattr(given, "lmbda"):  # DistillationConfig always samples.
+        values |= {"stage": "distill", "lmbda": 1.0}
+    if values.get("stage") in ("grpo", "distill") and given.max_completion_length is None:
+        values["max_completion_length"] = None  # Refused, where leaving it out would give the default.
     return values
 
 

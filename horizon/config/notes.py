@@ -43,7 +43,8 @@ def _notes(translation: Translation) -> list[str]:
 
 def _step(args: Any) -> str:
     rows, steps, ranks = args.per_device_train_batch_size, args.gradient_accumulation_steps, args.num_processes or 1
-    unit = "pairs" if args.stage == "dpo" else f"packed rows of {args.max_length} tokens" if args.packing else "rows"
+    plain = f"packed rows of {args.max_length} tokens" if args.packing else "rows"
+    unit = {"dpo": "pairs", "grpo": "replies"}.get(args.stage, plain)
     return (
         f"A step holds {rows * steps * ranks} {unit} on {ranks} GPU{'s' * (ranks > 1)}. To match a run on more GPUs, "
         "raise gradient_accumulation_steps by the same factor."

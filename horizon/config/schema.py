@@ -6,7 +6,7 @@ import re
 import reprlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, TypeAdapter, ValidationError
 
@@ -78,7 +78,7 @@ def _expand_home(value: object) -> object:
     return str(Path(value).expanduser()) if isinstance(value, str) and value.startswith("~/") else value
 
 
-def _parse_size(value: object) -> int:
+def parse_size(value: object) -> int:
     # pydantic reads only the start of the text, and would take "24GiB/s" or "1,5GiB" for a size.
     if isinstance(value, str) and not re.fullmatch(r"[\d.]+ ?[A-Za-z]*", value):
         raise ValueError("expected a size such as 24GiB or 1.5TB")
@@ -96,8 +96,7 @@ Integer = Annotated[int, BeforeValidator(_refuse_bool)]
 Number = Annotated[float, BeforeValidator(_refuse_bool)]
 Text = Annotated[str, BeforeValidator(_check_text)]
 Location = Annotated[str, BeforeValidator(_expand_home)]
-Bytes = Annotated[int, BeforeValidator(_parse_size)]
-PairLoss = Literal["sigmoid", "ipo", "hinge", "robust", "apo_zero", "apo_down", "sft"]
+Bytes = Annotated[int, BeforeValidator(parse_size)]
 
 
 class Settings(BaseModel):

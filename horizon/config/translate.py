@@ -11,10 +11,12 @@ from typing import Any, get_args
 
 from horizon.config import foreign
 from horizon.config.datasets import gather_datasets, translate_dataset
-from horizon.config.schema import PairLoss, as_bool, as_number, shown, split_commas, unknown_key
+from horizon.config.schema import as_bool, as_number, shown, split_commas, unknown_key
+from horizon.config.stages import STAGES, ReplyLoss, best_metric_by_default
 from horizon.config.tools import AXOLOTL, LLAMA_FACTORY, TOOLS, llama_factory, shared
 from horizon.config.tools.axolotl_datasets import read_entry
 from horizon.config.tools.axolotl_prompts import write_prompt
+from horizon.config.tools.sampling import settle_sampling_keys
 from horizon.config.translation import Tool, Translation, by_key, is_blank, written
 from horizon.errors import UsageError
 
@@ -42,13 +44,16 @@ _COMMAND_KEYS = {
     "env": "From Python, set the tracker's variables, such as WANDB_PROJECT, in os.environ instead",
 }
 # Horizon has these of the tools' keys under the same names. They are not basic keys: see Note [Whose defaults].
-_SHARED_KEYS = ("adapter_name_or_path", "lora_modules_to_save", "lora_target_parameters", "loss_weights", "use_rslora")
-_BASIC_LOSSES = ("sigmoid", "ipo", "hinge")
+_SHARED_KEYS = (
+    *("adapter_name_or_path", "lora_modules_to_save", "lora_target_parameters", "loss_weights", "use_rslora"),
+    "eval_max_new_tokens",
+)
+_BASIC_LOSSES = ("sigmoid", "ipo", "hinge", "kto", "apo_zero_unpaired")
 _NATIVE_OPTIMIZERS = ("adamw", "adamw_torch", "adamw_torch_fused", "adamw_8bit")
 # Defaults that change the trained weights. A recipe that keeps Horizon's is told of these alone.
 _DECISIVE = (
     *("max_length", "long_rows", "per_device_train_batch_size", "num_train_epochs", "lr_scheduler_type"),
-    *("warmup_steps", "learning_rate", "assistant_only_loss"),
+    *("warmup_steps", "learning_rate", "assistant_only_loss", "beta", "lmbda"),
 )
 
 _RENAMED = {key: target for tool in TOOLS for key, target in tool.renamed.items()}
@@ -149,6 +154,7 @@ def translate(translation: Translation, fields: Mapping[str, Any]) -> None:
         if key not in known or blank:
             del values[key]
     _read_sampling(translation)
+    settle_sampling_keys(translation)
     lora_is_off = _settle_lora(translation)
     _drop_harmless(translation, foreign.HARMLESS.union(foreign.ADAPTER_SETTINGS if lora_is_off else ()))
     full = values.get("finetuning_type") == "full"
@@ -170,7 +176,9 @@ def translate(translation: Translation, fields: Mapping[str, Any]) -> None:
     if values.get("chat_template") and values.get("chat_template_path"):
         translation.problems.append("chat_template and chat_template_path both give a template. Keep one.")
     if values.get("early_stopping_patience"):
-        values["metric_for_best_model"] = values.get("metric_for_best_model") or "loss"
+        values["metric_for_best_model"] = values.get("metric_for_best_model") or best_metric_by_default(
+            values.get("stage")
+        )
 
 
 def _settle_lora(translation: Translation) -> bool:
@@ -220,18 +228,23 @@ def _read_stage(translation: Translation) -> None:
         llama_factory.pretrain(translation)
     elif isinstance(stage, str) and stage in llama_factory.STAGES:
         del translation.values["stage"]
-        translation.refuse("stage", stage, llama_factory.STAGES[stage], "Its stages are sft and dpo")
+        translation.refuse("stage", stage, llama_factory.STAGES[stage], f"Its stages are {', '.join(STAGES)}")
 
 
 def _read_loss(translation: Translation) -> None:
     if not isinstance(loss := translation.values.get("loss_type"), str | list):
         return
-    names, known = loss if isinstance(loss, list) else [loss], get_args(PairLoss)
+    if loss in get_args(ReplyLoss):
+        return
+    stage = translation.values.get("stage")
+    stage = stage if stage in ("grpo", "kto") else "dpo"
+    method, known = stage.upper(), STAGES[stage].losses
+    names = loss if isinstance(loss, list) else [loss]
     translation.takes_tool_defaults |= len(names) > 1 or any(name not in _BASIC_LOSSES for name in names)
     if any(name not in known for name in names):
         del translation.values["loss_type"]
         translation.values.pop("loss_weights", None)
-        translation.refuse("loss_type", loss, "this loss", f"Its DPO losses are {', '.join(known)}")
+        translation.refuse("loss_type", loss, "this loss", f"Its {method} losses are {', '.join(known)}")
 
 
 def _read_sampling(translation: Translation) -> None:

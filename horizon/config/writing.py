@@ -10,8 +10,7 @@ from horizon.config.arguments import TrainingArguments
 from horizon.config.foreign import LORA_KEYS
 from horizon.config.recipe import Recipe
 from horizon.config.schema import as_bool
-
-_PREFERENCE_KEYS = ("beta", "loss_type", "label_smoothing", "disable_dropout")
+from horizon.config.stages import idle_keys
 
 
 class _Representer(SafeRepresenter):
@@ -56,7 +55,7 @@ def resolved_settings(args: TrainingArguments) -> dict[str, Any]:
     for key in ("datasets", "eval_datasets"):
         values[key] = [spec.model_dump(exclude_defaults=True) for spec in getattr(args, key)]
     values["offload"] = {key: _with_unit(key, value) for key, value in args.offload if value is not None}
-    idle = set() if args.stage == "dpo" else set(_PREFERENCE_KEYS)
+    idle = set(idle_keys(args.stage))
     if not args.use_peft:
         idle.update(LORA_KEYS)
     elif args.adapter_name_or_path:  # The adapter's own config gives the unset ones.

@@ -106,9 +106,12 @@ class Cached:
         row.rejected = Row(*second.reshape(2, -1)) if len(second) else None
         if extra_bytes:
             extras = json.loads(content[8 * length :])
-            if isinstance(extras, int):
-                return self._encoder.attachments(self._source.record(extras), self._source.layout, row)
-            row.columns, row.images, inputs = extras
+            if self._source.table is not None:
+                number, prompt_end = extras
+                row = self._encoder.attachments(self._source.record(number), self._source.layout, row)
+                row.prompt_end = prompt_end
+                return row
+            row.columns, row.images, inputs, row.prompt_end = extras
             row.inputs = {name: torch.tensor(values) for name, values in inputs.items()}
         return row
 
@@ -182,13 +185,13 @@ def _entries(source: DataSource, encoder: Encoder, number: int, record: Record) 
 
 def _entry(source: DataSource, number: int, row: Row, row_digest: int) -> _CachedRow:
     extras = b""
-    if row.columns or row.images or row.inputs:
+    if row.columns or row.images or row.inputs or row.prompt_end:
         # A table's columns may hold anything, so its row is looked up again. A text file's fit in JSON.
         if source.table is not None:
-            extras = b"%d" % number
+            extras = json.dumps([number, row.prompt_end]).encode()
         else:
             inputs = {name: value.tolist() for name, value in row.inputs.items()}
-            extras = json.dumps([row.columns, row.images, inputs]).encode()
+            extras = json.dumps([row.columns, row.images, inputs, row.prompt_end]).encode()
     paths = tuple(filter(is_path, row.images))
     tokens = b"".join(document.input_ids.tobytes() + document.labels.tobytes() for document in row.documents)
     return _CachedRow(row_digest, tokens, (len(row.input_ids), len(row.rejected or ())), extras, paths)

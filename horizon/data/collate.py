@@ -9,8 +9,8 @@ import torch
 from torch.nn.functional import pad
 
 from horizon.data.batch import IGNORED, Batch
-from horizon.data.encode import Encoder
 from horizon.data.images import pixel_inputs
+from horizon.data.limits import ModelLimits
 from horizon.data.row import TOKEN_TYPES, Row, RowError, brief
 from horizon.errors import UsageError
 
@@ -70,7 +70,7 @@ def _without_text(row: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in row.items() if not is_text(value)}
 
 
-def with_collator(rows: list[Row], collator: Collator, encoder: Encoder) -> Batch:
+def with_collator(rows: list[Row], collator: Collator, limits: ModelLimits) -> Batch:
     given = [row.raw for row in rows]
     if getattr(collator, "__module__", "").startswith("transformers."):
         # These make a tensor of every column, and count on transformers.Trainer to have removed the text.
@@ -98,9 +98,9 @@ def with_collator(rows: list[Row], collator: Collator, encoder: Encoder) -> Batc
         lengths = np.diff([*starts, ids.numel()]).tolist()
         labels[0, starts] = IGNORED
     try:
-        encoder.check_ids(ids.numpy(), "input_ids")
-        encoder.check_ids(labels[labels != IGNORED].numpy(), "labels")
-        encoder.check_length(max(lengths) if flat else ids.shape[1])
+        limits.check_ids(ids.numpy(), "input_ids")
+        limits.check_ids(labels[labels != IGNORED].numpy(), "labels")
+        limits.check_length(max(lengths) if flat else ids.shape[1])
     except RowError as error:
         raise UsageError(f"In a batch from data_collator, {error}.") from None
     lists = {name: inputs.pop(name) for name, value in output.items() if name in inputs and isinstance(value, list)}

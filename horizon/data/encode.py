@@ -1,26 +1,28 @@
 """From a row as written to token ids and labels, checked against the model."""
 
+import bisect
 import dataclasses
 import functools
 import itertools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from transformers import AutoModelForCausalLM
 
 from horizon.config import TrainingArguments
+from horizon.config.stages import STAGES
 from horizon.data import images, long_rows
 from horizon.data.audit import Targets, audit
 from horizon.data.batch import IGNORED
 from horizon.data.chat import ChatTemplate, TextRange
-from horizon.data.offsets import Tokens, mark_targets
+from horizon.data.labelled import CUT_TOKENS_OF_REPLY, parse_labelled
+from horizon.data.limits import ModelLimits
+from horizon.data.offsets import mark_targets
 from horizon.data.pairs import parse_pair
-from horizon.data.processor import check_vocabulary
-from horizon.data.row import MAX_ROW_CHARACTERS, Finding, Record, Row, RowError, brief, digest
-from horizon.data.shapes import ParsedRow, RowSchema, parse_row
+from horizon.data.prompts import parse_prompt, with_reply
+from horizon.data.row import Finding, Record, Row, RowError, brief, digest
+from horizon.data.shapes import LABEL, ParsedRow, RowSchema, column_keys, is_trained, parse_row
 from horizon.data.tally import (
     CHAT,
     CUT,
@@ -35,19 +37,10 @@ from horizon.data.tally import (
     TEXT,
     TOO_LONG,
 )
+from horizon.data.text_tokenizer import TextTokenizer
 from horizon.data.token_rows import from_tokens, integers, mask_image_tokens
 from horizon.data.unused import unused_columns
 from horizon.errors import UsageError
-
-# A long row is first tokenised only as far as max_length is likely to reach. Tokens average far fewer characters.
-_CHARACTERS_PER_TOKEN = 16
-_MARGIN_TOKENS = 256
-_TOKENIZER_OPTIONS = {
-    "add_special_tokens": False,
-    "return_offsets_mapping": True,
-    "return_attention_mask": False,
-    "verbose": False,
-}
 
 
 class Encoded(NamedTuple):
@@ -67,17 +60,23 @@ class Encoder:
     """Turns a row as the user wrote it into token ids and labels, and checks those against the model."""
 
     def __init__(
-        self, args: TrainingArguments, processor: Any, config: Any, *, raw: bool = False, custom_loss: bool = False
+        self,
+        args: TrainingArguments,
+        processor: Any,
+        config: Any,
+        *,
+        raw: bool = False,
+        custom_loss: bool = False,
+        generates_replies: bool = False,
     ) -> None:
         """With `raw`, rows are left as they are, for a user's collator. A `custom_loss` may read any column."""
-        self._custom_loss = custom_loss
+        self._keeps_prompts = generates_replies or args.lmbda > 0
+        self._custom_loss, self._stage = custom_loss, STAGES[args.stage]
         self.args, self.processor, self.config, self.raw = args, processor, config, raw
         self.tokenizer = getattr(processor, "tokenizer", processor)
-        self._text_config = config.get_text_config() if config is not None else None
+        self.limits, self.text = ModelLimits(config), TextTokenizer(args, processor)
         self._takes_images = hasattr(processor, "image_processor")
         self._templates: dict[str, ChatTemplate] = {}
-        self._has_vocabulary = False
-        """Checked at the first text, since token rows need none."""
 
     def __call__(self, record: Record, layout: RowSchema) -> Encoded:
         try:
@@ -110,6 +109,8 @@ class Encoder:
         settings = ("stage", "max_length", "assistant_only_loss", "completion_only_loss", "dataset_text_field")
         parts: list[Any] = [getattr(self.args, name) for name in settings]
         parts += [self.args.long_rows, self.args.last_reply_only, self.args.allow_dropped_content, self._custom_loss]
+        parts += [self.args.max_completion_length, self.args.chat_template_kwargs]
+        parts += [self._keeps_prompts, self.args.lmbda == 1]
         if self.config is not None:
             parts.append(self.config.to_json_string())
         if self.tokenizer is not None:
@@ -123,67 +124,60 @@ class Encoder:
     def attachments(self, record: Record, layout: RowSchema, row: Row) -> Row:
         """`row` with the parts of its record that the cache does not hold."""
         parsed = self._parse(record, layout)
+        if self._stage.rows == "labelled" and len(row) == self.args.max_length:
+            return self._encode_labelled(parsed).rows[0]  # for the tokens that were cut
         row.columns = parsed.columns
         row.images = [images.locate(image, record.folder) for image in parsed.images]
-        if parsed.tokens:
+        if parsed.tokens and not self._is_prompt(record, layout):
             row.inputs = long_rows.cut(from_tokens(parsed.tokens, self.args, self.config), len(row)).inputs
         return row
-
-    def check_ids(self, ids: np.ndarray, name: str) -> None:
-        size = getattr(self._text_config, "vocab_size", None) or 2**31
-        if ids.size and (ids.min() < 0 or ids.max() >= size):
-            raise RowError(
-                f"{name} holds {ids[(ids < 0) | (ids >= size)][0]}, outside the model's vocabulary of {size:,}. "
-                "Use the model's own tokenizer"
-            )
-
-    def check_length(self, length: int) -> None:
-        limit = getattr(self._text_config, "max_position_embeddings", None)
-        if limit and length > limit > 0 and self._has_position_table:
-            raise RowError(
-                f"the row has {length:,} tokens, but the model has only {limit:,} positions. Set max_length: {limit}"
-            )
 
     @property
     def _template_source(self) -> Any:
         return self.processor.chat_template or self.tokenizer.chat_template
 
-    @functools.cached_property
-    def _has_position_table(self) -> bool:
-        """Whether positions are learned, which limits the length.
-
-        Configs state a maximum even where nothing depends on it, so this looks for an embedding of that size.
-        """
-        config: Any = self._text_config
-        if getattr(config, "rope_parameters", None) or type(config) not in AutoModelForCausalLM._model_mapping:
-            return False
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(type(config).from_dict(config.to_dict()))
-        return any(
-            tensor.ndim == 2 and 0 <= len(tensor) - config.max_position_embeddings <= 2
-            for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers())
-            if "pos" in name or "wpe" in name
-        )
-
     def _encode_raw(self, record: Record) -> Encoded:
         values = record.values
         ids = values.get("input_ids") if hasattr(values, "get") else None
         ids = np.zeros(0, np.int32) if ids is None else integers(ids, "input_ids")
-        self.check_ids(ids, "input_ids")
+        self.limits.check_ids(ids, "input_ids")
         return Encoded([Row(ids, ids, raw=values)], [digest(values)], {KEPT: 1}, record.findings)
 
+    def _is_prompt(self, record: Record, layout: RowSchema) -> bool:
+        """Whether the row is read as a prompt alone. A student that samples every reply takes other rows too."""
+        if self.args.lmbda != 1 or layout.shape or not isinstance(record.values, Mapping):
+            return self._stage.rows == "prompts"
+        keys = column_keys(record.values, layout.columns, layout.columns)
+        row = {name: record.values[key] for name, key in keys.items()}
+        filled = {name for name, value in row.items() if value is not None and (not isinstance(value, str) or value)}
+        # Many sets of chats repeat the first question as `prompt`, where it would be read without the chat template.
+        is_copy = isinstance(row.get("prompt"), str) and "prompt" not in layout.columns
+        replies = ("completion", "messages", "conversations") if is_copy else ("completion",)
+        return "prompt" in filled and filled.isdisjoint(replies)
+
     def _parse(self, record: Record, layout: RowSchema) -> ParsedRow:
-        if self.args.stage == "dpo":
+        if self._stage.rows == "labelled":
+            return parse_labelled(record, layout)
+        if self._stage.rows == "pairs":
             return parse_row(record, dataclasses.replace(layout, shape="pair"), "text")
+        if self._is_prompt(record, layout):
+            return parse_prompt(record, layout, self.args.chat_template_kwargs)
         parsed = parse_row(record, layout, self.args.dataset_text_field)
         if parsed.pair:
             raise RowError("the row is a preference pair. Set stage: dpo")
+        if not self._stage.takes_images and (parsed.images or "pixel_values" in parsed.tokens):
+            raise RowError(f"the row has an image, and stage: {self.args.stage} takes text only. Remove the row")
+        parsed.options = self.args.chat_template_kwargs | parsed.options
         return parsed
 
     def _encode(self, record: Record, layout: RowSchema) -> Encoded:
         parsed = self._parse(record, layout)
         if parsed.pair:
             return self._encode_pair(parsed, layout)
+        if self._stage.rows == "labelled":
+            return self._encode_labelled(parsed)
+        if self._is_prompt(record, layout):
+            return self._encode_prompt(parsed)
         content: list[Any] = []
         unread = 0
         if parsed.tokens:
@@ -212,7 +206,7 @@ class Encoder:
             if self.args.long_rows == "drop":
                 return Encoded([], [], {TOO_LONG: 1})
             if self._splits(parsed) and not row.inputs:
-                rows, counts[SPLIT] = long_rows.split(row, limit, [] if parsed.tokens else self._prefix), 1
+                rows, counts[SPLIT] = long_rows.split(row, limit, [] if parsed.tokens else self.text.prefix), 1
             else:
                 rows = [long_rows.cut(row, limit)]
                 counts |= self._count_cut(parsed, len(row) + unread - limit)
@@ -220,12 +214,34 @@ class Encoder:
             return Encoded([], [], {NO_TARGET: 1, CUT_TOKENS: len(row) + unread if CUT in counts else 0})
         for piece in rows:
             piece.columns = dict(parsed.columns)
+            if self._keeps_prompts and not parsed.images and (prompt := self._prompt_of_last_reply(parsed, piece)):
+                shared = _common_length([prompt, piece.input_ids.tolist()])
+                piece.prompt_end = shared, prompt[shared:]
         counts[KEPT_TOKENS], counts[IMAGES] = sum(map(len, rows)), int(row.has_images)
         counts[PIECES] = len(rows) if SPLIT in counts else 0
         if not parsed.tokens:
             counts[CHAT if parsed.messages else TEXT] = 1
         digests = [digest(*content, *self._digest_inputs(parsed, piece)) for piece in rows]
         return Encoded(rows, digests, counts, self._findings(parsed, [parsed]))
+
+    def _prompt_of_last_reply(self, parsed: ParsedRow, row: Row) -> list[int]:
+        """The tokens that it would have as a prompt alone. Plain text and token rows have none."""
+        if not parsed.messages:
+            if not parsed.prompt_length:
+                return []
+            ids = self.text.tokenise(parsed.text[: parsed.prompt_length], [], []).ids
+            return self.text.with_prefix(ids).tolist()
+        template, messages = self.template("tools" in parsed.options), parsed.messages
+
+        @functools.cache
+        def before(index: int) -> list[int]:
+            return self.text.tokenise(template.prompt_text(messages[:index], parsed.options), [], []).ids.tolist()
+
+        places = range(max(parsed.prompt_length, 1), len(messages))
+        replies = [index for index in places if messages[index]["role"] == "assistant" and is_trained(messages[index])]
+        if len(row) == self.args.max_length:  # The last ones may have been cut off.
+            replies = replies[: bisect.bisect_left(replies, len(row), key=lambda index: len(before(index))) or 1]
+        return before(replies[-1]) if replies else []
 
     def _splits(self, parsed: ParsedRow) -> bool:
         """A piece of a chat or a completion would lack its prompt, and a piece of a row with images its images."""
@@ -240,11 +256,60 @@ class Encoder:
     def _findings(self, parsed: ParsedRow, sides: list[ParsedRow]) -> tuple[Finding, ...]:
         if self._custom_loss or not (parsed.columns or parsed.system or parsed.pair):
             return tuple(parsed.findings)
-        return (*unused_columns(parsed, sides), *parsed.findings)
+        return (*unused_columns(parsed, sides, labelled=self._stage.rows == "labelled"), *parsed.findings)
+
+    def _encode_prompt(self, parsed: ParsedRow) -> Encoded:
+        """A row without targets. It is never cut, since the model would then be rewarded for another question."""
+        if parsed.tokens:
+            ids = integers(parsed.tokens["input_ids"], "prompt")
+        elif self.tokenizer is None:
+            raise RowError("the row is text, but the model has no tokenizer. Pass processing_class, or give token ids")
+        elif parsed.messages:
+            template = self.template("tools" in parsed.options)
+            parsed.findings += audit(parsed, template, self._render(parsed, template), Targets(len(parsed.messages)))
+            text = template.prompt_text(parsed.messages, parsed.options)
+            ids = self.text.tokenise(text, [], parsed.findings, whole=True).ids
+        else:
+            ids = self.text.tokenise(parsed.text, [], parsed.findings, whole=True).ids
+            ids = self.text.with_prefix(ids)
+        if not len(ids):
+            raise RowError("the prompt has no tokens. Fill it in, or remove the row")
+        self.limits.check_ids(ids, "the prompt")
+        length = len(ids) + (self.args.max_completion_length or 0)
+        if self.args.max_length and length > self.args.max_length:
+            if self.args.long_rows == "drop":
+                return Encoded([], [], {TOO_LONG: 1})
+            raise RowError(
+                f"the prompt has {len(ids):,} tokens, which leaves no room for max_completion_length in max_length. "
+                f"Set max_length: {length}, or long_rows: drop"
+            )
+        self.limits.check_length(length, "Shorten the prompt, or lower max_completion_length")
+        row = with_reply(ids, [])
+        row.columns = parsed.columns
+        counts = {KEPT: 1, KEPT_TOKENS: len(row), CHAT: int(bool(parsed.messages))}
+        return Encoded([row], [digest(*self._digest_inputs(parsed, row))], counts, tuple(parsed.findings))
+
+    def _encode_labelled(self, parsed: ParsedRow) -> Encoded:
+        (whole,), _ = self._tokenise_replies([parsed], parsed.findings, whole=True)
+        row = long_rows.cut(whole, self.args.max_length or len(whole))
+        lost = len(whole) - len(row)
+        if lost and self.args.long_rows == "drop":
+            return Encoded([], [], {TOO_LONG: 1})
+        if not self._check_and_cast(row):
+            return Encoded([], [], {NO_TARGET: 1, CUT_TOKENS: len(whole) if lost else 0})
+        counts = {KEPT: 1, KEPT_TOKENS: len(row), CHAT if parsed.messages else TEXT: 1}
+        row.columns = dict(parsed.columns)
+        if lost:
+            counts |= self._count_cut(parsed, lost)
+            row.columns[CUT_TOKENS_OF_REPLY] = whole.input_ids[len(row) :][
+                : int((row.labels == IGNORED).sum())
+            ].tolist()
+        content = digest(*self._digest_inputs(parsed, row), row.columns[LABEL], row.columns.get(CUT_TOKENS_OF_REPLY))
+        return Encoded([row], [content], counts, self._findings(parsed, [parsed]))
 
     def _encode_pair(self, pair: ParsedRow, layout: RowSchema) -> Encoded:
         parsed_sides = parse_pair(pair.pair, layout.tags)
-        whole, unread = self._tokenise_pair(parsed_sides, pair.findings)
+        whole, unread = self._tokenise_replies(parsed_sides, pair.findings)
         chosen, rejected = sides = [long_rows.cut(side, self.args.max_length or len(side)) for side in whole]
         lost = sum(map(len, whole)) + unread - sum(map(len, sides))
         if lost and self.args.long_rows == "drop":
@@ -265,10 +330,12 @@ class Encoder:
         pair.system = parsed_sides[0].system
         return Encoded([chosen], [content], counts, self._findings(pair, parsed_sides))
 
-    def _tokenise_pair(self, sides: list[ParsedRow], findings: list[Finding]) -> tuple[list[Row], int]:
-        """The uncut sides, and the estimate of their tokens that were not read. Adds to `findings`.
+    def _tokenise_replies(
+        self, sides: list[ParsedRow], findings: list[Finding], *, whole: bool = False
+    ) -> tuple[list[Row], int]:
+        """Uncut replies to one prompt, and the estimate of their tokens that were not read. Adds to `findings`.
 
-        As in TRL, the targets start at the first token in which the prompt and the two sides differ.
+        As in TRL, the targets start at the first token in which the prompt and the sides differ.
         """
         if self.tokenizer is None:
             raise RowError("the row is text, but the model has no tokenizer. Pass processing_class")
@@ -282,12 +349,14 @@ class Encoder:
         else:
             prompt, end = first.text[: first.prompt_length], self.tokenizer.eos_token or ""
             texts = [side.text.removesuffix(end) + end for side in sides]
-        tokenised = [self._tokenise(text, [], findings) for text in (prompt, *texts)]
+        tokenised = [self.text.tokenise(text, [], findings, whole=whole) for text in (prompt, *texts)]
         all_ids = [tokens.ids for tokens in tokenised]
         if not first.messages:
-            all_ids = [np.r_[self._missing_prefix(ids), ids] for ids in all_ids]
-        start = len(os.path.commonprefix([ids.tolist() for ids in all_ids]))  # noqa: RUF071 (tokens, not paths)
+            all_ids = [self.text.with_prefix(ids) for ids in all_ids]
+        start = _common_length([ids.tolist() for ids in all_ids])
         rows = [Row(ids, np.where(np.arange(len(ids)) < start, IGNORED, ids)) for ids in all_ids[1:]]
+        if self._keeps_prompts and (prompt_ids := all_ids[0].tolist()):
+            rows[0].prompt_end = start, prompt_ids[start:]
         return rows, sum(tokens.unread for tokens in tokenised[1:])
 
     def _render(self, chat: ParsedRow, template: ChatTemplate, first: int = 0) -> str:
@@ -303,9 +372,9 @@ class Encoder:
         row.labels[:1] = IGNORED
         if not len(targets := row.labels[row.labels != IGNORED]):
             return False
-        self.check_ids(row.input_ids, "input_ids")
-        self.check_ids(targets, "labels")
-        self.check_length(len(row))
+        self.limits.check_ids(row.input_ids, "input_ids")
+        self.limits.check_ids(targets, "labels")
+        self.limits.check_length(len(row))
         row.input_ids, row.labels = row.input_ids.astype(np.int32), row.labels.astype(np.int32)
         return True
 
@@ -338,7 +407,7 @@ class Encoder:
             if text.strip() and tokenizer.eos_token and not text.endswith(tokenizer.eos_token):
                 text += tokenizer.eos_token
             ranges = [(0 if from_start else parsed.prompt_length, len(text))] if text.strip() else []
-        ids, offsets, replaced, unread = tokens = self._tokenise(
+        ids, offsets, replaced, unread = tokens = self.text.tokenise(
             text, opened, parsed.findings, whole=self._splits(parsed)
         )
         targets, reached, limit = mark_targets(
@@ -353,51 +422,11 @@ class Encoder:
             targets[places], image_end = False, int(places[-1]) + 1
         labels = np.where(targets, ids, IGNORED)
         if not parsed.messages:
-            prefix = self._missing_prefix(ids)
+            prefix = self.text.missing_prefix(ids)
             ids, labels = np.r_[prefix, ids], np.r_[np.full_like(prefix, IGNORED), labels]
             image_end += len(prefix)
         return Row(ids, labels), image_end, unread
 
-    def _missing_prefix(self, ids: np.ndarray) -> np.ndarray:
-        """The special tokens, such as BOS, that a plain text still needs in front. A chat template writes its own."""
-        return np.array([] if ids[: len(self._prefix)].tolist() == self._prefix else self._prefix, np.int64)
 
-    @functools.cached_property
-    def _prefix(self) -> list[int]:
-        encoded = self.tokenizer("a", return_special_tokens_mask=True)
-        return encoded["input_ids"][: len(list(itertools.takewhile(bool, encoded["special_tokens_mask"])))]
-
-    @functools.cached_property
-    def _unknown_id(self) -> int | None:
-        return self.tokenizer.unk_token_id if self.tokenizer.unk_token else None
-
-    def _tokenise(self, text: str, opened: list[Any], findings: list[Finding], *, whole: bool = False) -> Tokens:
-        """Unless `whole` is set, a long text is read only until it is certain to exceed max_length."""
-        if not self._has_vocabulary:
-            check_vocabulary(self.tokenizer)
-            self._has_vocabulary = True
-        if len(text) > MAX_ROW_CHARACTERS:
-            raise RowError(f"the row is longer than {MAX_ROW_CHARACTERS:,} characters. Split it into shorter rows")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RowError(f"the text holds half a character, {text[error.start]!a}. Remove it") from None
-        if opened or (self._takes_images and self.processor.image_token in text):
-            ids, offsets, replaced = images.expand(self.processor, text, opened)
-            return Tokens(np.array(ids, np.int64), offsets, replaced)
-        enough = (len(text) if whole else self.args.max_length or len(text)) + _MARGIN_TOKENS
-        for part in (text[: enough * _CHARACTERS_PER_TOKEN], text):
-            encoded = self.tokenizer(part, **_TOKENIZER_OPTIONS)
-            if len(part) == len(text) or len(encoded["input_ids"]) > enough:
-                break
-        if "offset_mapping" not in encoded:
-            raise RowError("the tokenizer does not tell where its tokens lie. Use a tokenizer.json, or give input_ids")
-        ids, offsets = encoded["input_ids"], encoded["offset_mapping"]
-        if self._unknown_id is not None and self._unknown_id in ids and self.tokenizer.unk_token not in text:
-            detail = brief(text[slice(*offsets[ids.index(self._unknown_id)])])
-            problem = f"the tokenizer has no token for some of the text, which becomes {self.tokenizer.unk_token}"
-            findings.append(Finding(problem, detail, "Remove it, or use a model that knows it"))
-        unread = len(ids) * (len(text) - len(part)) // max(len(part), 1)
-        # Flattened first, since NumPy is slow to read a list of pairs.
-        flat = np.fromiter(itertools.chain.from_iterable(offsets), np.int64, 2 * len(ids))
-        return Tokens(np.array(ids, np.int64), flat.reshape(-1, 2), [], unread)
+def _common_length(lists: list[list[int]]) -> int:
+    return len(os.path.commonprefix(lists))  # noqa: RUF071 (tokens, not paths)

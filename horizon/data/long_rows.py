@@ -8,7 +8,7 @@ from horizon.data.row import TOKEN_TYPES, Row
 
 def cut(row: Row, length: int) -> Row:
     inputs = {name: value[:length] if name in TOKEN_TYPES else value for name, value in row.inputs.items()}
-    return Row(row.input_ids[:length], row.labels[:length], row.images, inputs)
+    return Row(row.input_ids[:length], row.labels[:length], row.images, inputs, prompt_end=row.prompt_end)
 
 
 def split(row: Row, length: int, prefix: list[int]) -> list[Row]:

@@ -1,5 +1,6 @@
 """Everything that happens to the data before any weights load."""
 
+import functools
 import logging
 import math
 import resource
@@ -9,13 +10,15 @@ from typing import Any
 import numpy as np
 
 from horizon.config import DatasetSpec, TrainingArguments
+from horizon.config.arguments import sampled_share
+from horizon.config.stages import STAGES
 from horizon.data import cache
 from horizon.data.batch import Batch
 from horizon.data.collate import Collator, join, with_collator
 from horizon.data.encode import Encoder
 from horizon.data.processor import configure
-from horizon.data.row import Row
-from horizon.data.rowsets import Rows, RowStream, tallied, weighted
+from horizon.data.row import Row, RowError
+from horizon.data.rowsets import LabelledRows, Rows, RowStream, StandInReplies, tallied, weighted
 from horizon.data.sources import DataSource, from_python, from_spec
 from horizon.data.tally import CHAT, IMAGES, TEXT, report, report_losses
 from horizon.errors import UsageError
@@ -24,6 +27,7 @@ from horizon.store.machine import available_host_bytes
 logger = logging.getLogger(__name__)
 
 _MOST_ROWS = 2**31
+_MOST_IMBALANCE = 2
 _BYTES_PER_ROW = 56
 """What each use of a row takes in the indices of `Rows` and of the loader, at their peak."""
 
@@ -43,6 +47,15 @@ class Data:
     def eval(self) -> Rows | None:
         """The first evaluation set."""
         return next(iter(self.eval_sets.values()), None)
+
+    @functools.cached_property
+    def planned(self) -> Rows | RowStream | None:
+        """Rows like those that training's steps will hold."""
+        args = self._args
+        if self.train is None or not (sampled_share(args) and args.max_completion_length):
+            return self.train
+        group_size = args.num_generations if "num_generations" in STAGES[args.stage].keys else 1
+        return StandInReplies(self.train, group_size, args.max_completion_length)
 
     @property
     def fingerprint(self) -> str:
@@ -79,15 +92,26 @@ class Data:
 
     def encode(self, dataset: Any) -> list[Row | None]:
         """Every row in its place, with None for one that training would drop. Of a split row, the first piece."""
-        source = from_python(dataset, "rows")
-        rows = [self._encoder(record, source.layout) for record in source.records()]
+        source, encoder = from_python(dataset, "rows"), self._encoder
+        if sampled_share(self._args) == 1:  # Its own rows need have no targets.
+            plain = self._args.model_copy(update={"stage": "sft", "lmbda": 0.0})
+            encoder = Encoder(plain, encoder.processor, encoder.config)
+        rows = [encoder(record, source.layout) for record in source.records()]
         report_losses("The rows to score", tallied(rows), self._args, self._reported)
         return [encoded.rows[0] if encoded.rows else None for encoded in rows]
+
+    def check_document(self, ids: np.ndarray, source: str) -> None:
+        """Refuse tokens from `source` that the model cannot take."""
+        try:
+            self._encoder.limits.check_ids(ids, "the row")
+            self._encoder.limits.check_length(len(ids), "Shorten it")
+        except RowError as error:
+            raise UsageError(f"In a prompt and reply from {source}, {error}.") from None
 
     def collate(self, rows: list[Row], *, flat: bool = False, keep_mask: bool = False) -> Batch:
         """One batch of these rows. A user's collator decides its form itself."""
         if self.collator is not None:
-            return with_collator(rows, self.collator, self._encoder)
+            return with_collator(rows, self.collator, self._encoder.limits)
         return join(rows, self._encoder.processor, self.pad_id, flat=flat, keep_mask=keep_mask)
 
     @property
@@ -107,7 +131,8 @@ class Data:
         for source, part in zip(sources, parts, strict=True):
             report(f"{purpose} rows of {source.label}", part.tally, self._args)
         _check_weights(sources, [len(part.lengths) for part in parts])
-        generator = np.random.default_rng(self._args.seed if self._args.data_seed is None else self._args.data_seed)
+        seed = self._args.seed if self._args.data_seed is None else self._args.data_seed
+        generator = np.random.default_rng(seed)
         sizes = [len(part.lengths) for part in parts]
         held = np.zeros(sum(sizes), bool)
         if held_out:
@@ -119,7 +144,11 @@ class Data:
         masks = np.split(held, np.cumsum(sizes)[:-1])
         # Rows are held out before any is repeated, so that none is on both sides.
         picks = [weighted(np.flatnonzero(~mask), s.weight, generator) for mask, s in zip(masks, sources, strict=True)]
-        return Rows(parts, picks), Rows(parts, [np.flatnonzero(mask) for mask in masks]) if held_out else None
+        rows = self._arranged(Rows(parts, picks), seed if purpose == "Training" else None)
+        return rows, self._arranged(Rows(parts, [np.flatnonzero(mask) for mask in masks]), None) if held_out else None
+
+    def _arranged(self, rows: Rows, seed: int | None) -> Rows:
+        return LabelledRows(rows, self._args, seed) if STAGES[self._args.stage].rows == "labelled" else rows
 
     def _streamed(
         self, sources: list[DataSource], held_out: float | None, shuffled: bool
@@ -149,10 +178,12 @@ def prepare(
     data_collator: Collator | None = None,
     *,
     custom_loss: bool = False,
+    generates_replies: bool = False,
 ) -> Data:
     """Read, check and tokenise a run's data. Python data sets take the place of those that `args` names.
 
-    A `custom_loss` is given each row's other columns, so none of them is then reported as unused.
+    A `custom_loss` is given each row's other columns, so none of them is then reported as unused. If the run
+    `generates_replies` to compare with the rows' own, each row keeps its prompt.
     """
     if args.packing and (data_collator is not None or args.max_length is None):
         cause = "max_length" if data_collator is None else "Horizon's own collator"
@@ -173,16 +204,18 @@ def prepare(
     training = sources(train_dataset, "train_dataset", args.datasets, False)
     named = {} if eval_dataset is None else _named_sources(eval_dataset)
     evaluation = list(named.values()) or sources(None, "", args.eval_datasets, True)
-    if args.stage == "dpo":
-        if data_collator is not None:
-            raise UsageError("stage: dpo needs Horizon's own collator. Remove data_collator.")
-        if training and (args.streaming or not training[0].sized):
-            raise UsageError("stage: dpo reads every pair before training, so it cannot stream. Give a file or a list.")
+    if args.stage != "sft" and data_collator is not None:
+        raise UsageError(f"stage: {args.stage} needs Horizon's own collator. Remove data_collator.")
+    if STAGES[args.stage].scores_beforehand and training and (args.streaming or not training[0].sized):
+        raise UsageError(
+            f"stage: {args.stage} reads every row before training, so it cannot stream. Give a file or a list."
+        )
     held_out = None if evaluation else args.eval_split
     if training and args.eval_strategy != "no" and not evaluation and not held_out:
         raise UsageError("eval_strategy is set, but there is no evaluation data. Set eval_split or eval_datasets.")
     configure(args, processor)
-    data = Data(Encoder(args, processor, config, raw=data_collator is not None, custom_loss=custom_loss), data_collator)
+    uses = {"raw": data_collator is not None, "custom_loss": custom_loss, "generates_replies": generates_replies}
+    data = Data(Encoder(args, processor, config, **uses), data_collator)
     held = None
     if training and (args.streaming or not training[0].sized):
         if args.max_steps <= 0:
@@ -198,6 +231,8 @@ def prepare(
     if data.train is not None:
         _explain_targets(data.train, args)
         _check_stopping(data.train, data._encoder)
+    if isinstance(data.train, LabelledRows):
+        _check_balance(data.train, args)
     return data
 
 
@@ -215,7 +250,7 @@ def _explain_targets(rows: Rows | RowStream, args: TrainingArguments) -> None:
             logger.warning("last_reply_only has no effect, as no training row is read as a chat. Remove it.")
     elif args.last_reply_only:
         logger.info("Only the last reply of each chat is trained on.")
-    elif args.assistant_only_loss and args.stage != "dpo":
+    elif args.assistant_only_loss and STAGES[args.stage].rows == "documents" and not args.lmbda:
         logger.info("Only the assistant's tokens are trained on. Set assistant_only_loss: false to train on all.")
 
 
@@ -237,6 +272,26 @@ def _check_stopping(rows: Rows | RowStream, encoder: Encoder) -> None:
             "The chat template ends a turn with %s, which is not one token of this tokenizer, so generation cannot "
             "stop at it. Set chat_template_path to a template that was made for this model.",
             " or ".join(split),
+        )
+
+
+def _check_balance(rows: LabelledRows, args: TrainingArguments) -> None:
+    """Warn if one label outweighs the other, so that KTO mostly raises or lowers the probability of every reply."""
+    good = rows.count_good()
+    bad = len(rows) - good
+    if not (good and bad):
+        logger.warning(
+            "Every training row is labelled %s. KTO learns from both kinds: check the labels.", str(bool(good)).lower()
+        )
+        return
+    for_good, for_bad = good * args.desirable_weight, bad * args.undesirable_weight
+    if max(for_good, for_bad) > _MOST_IMBALANCE * min(for_good, for_bad):
+        key, weight = (
+            ("desirable_weight", for_bad / good) if for_good < for_bad else ("undesirable_weight", for_good / bad)
+        )
+        logger.warning(
+            "Of the training rows, %s are labelled true and %s false. For both to count equally, set %s: %.3g.",
+            *(f"{good:,}", f"{bad:,}", key, weight),
         )
 
 

@@ -5,9 +5,11 @@ import re
 from typing import Any
 
 from horizon.config import TrainingArguments
+from horizon.config.stages import STAGES
 from horizon.data.batch import IGNORED
 from horizon.data.row import Row
 from horizon.data.rowsets import Rows, RowStream
+from horizon.data.shapes import LABEL
 from horizon.data.tally import summary
 
 _OPEN, _CLOSE = "[[", "]]"
@@ -20,9 +22,16 @@ _REPEATED_TAG = re.compile(r"(<[^<>\s]+>)\1{8,}")
 def preview(args: TrainingArguments, processor: Any, rows: Rows | RowStream, count: int = 3) -> None:
     """Print the first `count` rows, with the trained tokens in double brackets."""
     tokenizer = getattr(processor, "tokenizer", processor)
-    print(f"Trained tokens are {_OPEN}in double brackets{_CLOSE}.")
+    if STAGES[args.stage].rows == "prompts":
+        print("These are the prompts. Only the replies that the run samples for them are trained.")
+    elif args.lmbda:
+        print(f"Replies are {_OPEN}in double brackets{_CLOSE}. In {args.lmbda:.0%} of steps the last is sampled anew.")
+    else:
+        print(f"Trained tokens are {_OPEN}in double brackets{_CLOSE}.")
     for number, row in enumerate(itertools.islice(rows, count), 1):
         titles = [f"Row {number}"] if row.rejected is None else [f"Pair {number}, chosen", f"Pair {number}, rejected"]
+        if STAGES[args.stage].rows == "labelled":
+            titles = [f"Row {number}, labelled {str(row.columns[LABEL]).lower()}"]
         for title, document in zip(titles, row.documents, strict=True):
             print(f"\n--- {title}: {len(document):,} tokens, {int((document.labels != IGNORED).sum()):,} trained ---")
             print(_UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], _bracketed(document, tokenizer)))

@@ -63,6 +63,11 @@ class Row:
     raw: Any = None
     """The row as given. Set only for a user's collator, and then nothing above is used."""
     rejected: "Row | None" = None
+    prompt_end: tuple[int, list[int]] | None = None
+    """Where a reply is to be generated anew: how many of `input_ids` begin its prompt, and the rest of that prompt.
+
+    What precedes a written reply need not be what asks for one. A template may open its reasoning only when it asks.
+    """
 
     def __len__(self) -> int:
         """Of the longer document, in a pair."""

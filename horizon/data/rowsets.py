@@ -1,5 +1,6 @@
 """Sets of rows, mixed from several sources: all tokenised beforehand, or streamed."""
 
+import dataclasses
 import itertools
 import math
 from collections import Counter
@@ -7,10 +8,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from horizon.config import TrainingArguments
 from horizon.data.cache import Cached, Held
 from horizon.data.encode import Encoded, Encoder
+from horizon.data.labelled import MISMATCHED, mismatched
+from horizon.data.prompts import with_reply
 from horizon.data.row import Record, Row, digest
-from horizon.data.shapes import RowSchema
+from horizon.data.shapes import LABEL, RowSchema
 from horizon.data.sources import DataSource
 from horizon.data.tally import Tally, report, report_losses
 
@@ -43,6 +47,55 @@ class Rows:
     def fingerprint(self) -> str:
         digests = np.concatenate([part.digests[pick] for part, pick in zip(self._parts, self._picks, strict=True)])
         return f"{digest(digests):016x}"
+
+
+class ListedRows(Rows):
+    """Rows that a run has made itself, such as prompts with sampled replies."""
+
+    def __init__(self, rows: list[Row]) -> None:
+        self._rows, self.lengths, self.counts = rows, np.array([len(row) for row in rows], np.int32), Counter()
+
+    def __getitem__(self, index: int) -> Row:
+        return self._rows[index]
+
+
+class LabelledRows(Rows):
+    """KTO's rows in a fixed order. Each also has its prompt with the reply of the row before it in its micro-batch."""
+
+    def __init__(self, rows: Rows, args: TrainingArguments, seed: int | None) -> None:
+        """With a `seed` they are shuffled, into the order that TRL's KTOTrainer gives them."""
+        self._rows, self._args, self.counts = rows, args, rows.counts
+        self._order = np.arange(len(rows)) if seed is None else np.random.default_rng(seed).permutation(len(rows))
+        self.lengths = rows.lengths[self._order]
+
+    def __getitem__(self, index: int) -> Row:
+        index, size = range(len(self))[index], self._args.per_device_train_batch_size
+        before = index - 1 if index % size else min(index + size, len(self)) - 1
+        row, other = (self._rows[int(self._order[place])] for place in (index, before))
+        columns = row.columns | {MISMATCHED: mismatched(row, other, self._args.max_length)}
+        return dataclasses.replace(row, columns=columns)
+
+    def count_good(self) -> int:
+        return sum(row.columns[LABEL] for row in self._rows)
+
+    @property
+    def fingerprint(self) -> str:
+        return f"{digest(self._rows.fingerprint, self._order):016x}"
+
+
+class StandInReplies(Rows):
+    """What a run plans and compiles for before any reply exists: each prompt's group, with replies of full length."""
+
+    def __init__(self, prompts: "Rows | RowStream", group_size: int, reply_tokens: int) -> None:
+        self._prompts = prompts if isinstance(prompts, Rows) else prompts.first_rows
+        self._group_size, self.counts = group_size, prompts.counts
+        self.lengths = np.repeat(prompts.lengths, group_size) + reply_tokens
+        # Rows of one length would get graphs of one shape, which real replies do not fit.
+        self.lengths[1::2] -= reply_tokens > 1
+
+    def __getitem__(self, index: int) -> Row:
+        prompt = self._prompts[index // self._group_size].input_ids
+        return with_reply(prompt, np.resize(prompt, self.lengths[index] - len(prompt)))
 
 
 class RowStream:

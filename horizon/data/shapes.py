@@ -28,6 +28,8 @@ _SHAPES = {
     "pair": (("chosen", "rejected"), ("prompt", *_CHAT_EXTRAS)),
 }
 COLUMNS = tuple(sorted({name for shape in _SHAPES.values() for names in shape for name in names}))
+LABEL = "label"
+"""KTO's column, which belongs to no one shape."""
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 TRAIN_FLAGS = ("weight", "train", "training", "loss")
 """With 0 or false, these keep a reply out of the loss in OpenAI's, Axolotl's and ms-swift's data."""
@@ -58,10 +60,10 @@ class RowSchema:
     """The data set's own words for `role`, `content` and each role."""
 
     def __post_init__(self) -> None:
-        if unknown := sorted(set(self.columns) - set(COLUMNS)):
+        if unknown := sorted(set(self.columns) - {*COLUMNS, LABEL}):
             raise UsageError(
                 f"columns maps {brief(unknown[0])}, which is not one of Horizon's names. "
-                f"Write `name: your_column`, with a name from: {', '.join(COLUMNS)}."
+                f"Write `name: your_column`, with a name from: {', '.join(sorted((*COLUMNS, LABEL)))}."
             )
 
 
@@ -93,7 +95,7 @@ def parse_row(record: Record, layout: RowSchema, text_field: str) -> ParsedRow:
     values = record.values
     if not isinstance(values, Mapping):
         raise RowError(f'the row is a {type(values).__name__}. Make each row an object, like {{"messages": [...]}}')
-    keys = _column_keys(values, ({"text": text_field} if text_field != "text" else {}) | layout.columns, layout.columns)
+    keys = column_keys(values, ({"text": text_field} if text_field != "text" else {}) | layout.columns, layout.columns)
     shape = layout.shape or _detect_shape(values, keys, layout, text_field)
     if shape in ("messages", "sharegpt") and (key := keys.get(_SHAPES[shape][0][0], keys.get("messages"))):
         keys = {name: other for name, other in keys.items() if other != key} | {_SHAPES[shape][0][0]: key}
@@ -101,7 +103,7 @@ def parse_row(record: Record, layout: RowSchema, text_field: str) -> ParsedRow:
     row = {name: values[keys[name]] for name in required + optional if name in keys}
     if shape == "pair" and not set(required) <= set(row):
         raise RowError(
-            f"stage: dpo needs chosen and rejected, but there are only {_names(values)}. Map them with `columns`"
+            f"stage: dpo needs chosen and rejected, but there are only {column_names(values)}. Map them with `columns`"
         )
     for name in required:
         if row.get(name) is None:
@@ -114,7 +116,7 @@ def parse_row(record: Record, layout: RowSchema, text_field: str) -> ParsedRow:
         parsed.tokens = {name: _from_json(value, name) for name, value in row.items()}
         return parsed
     if record.from_arrow:
-        row = _without_nulls(row)
+        row = without_nulls(row)
     for name in ("prompt", "completion", "chosen", "rejected", "text"):
         if name in row and _is_written_chat(value := row[name], name):
             if record.from_csv and name != "text":
@@ -141,7 +143,7 @@ def parse_row(record: Record, layout: RowSchema, text_field: str) -> ParsedRow:
     return parsed
 
 
-def _column_keys(values: Mapping[Any, Any], mapped: dict[str, str], user_columns: dict[str, str]) -> dict[str, Any]:
+def column_keys(values: Mapping[Any, Any], mapped: dict[str, str], user_columns: dict[str, str]) -> dict[str, Any]:
     """The row's key for each of Horizon's names. Letter case and spaces around a key do not count."""
     folded = {str(key).strip().lower(): key for key in values}
     taken = {name.strip().lower() for name in mapped.values()}
@@ -153,7 +155,7 @@ def _column_keys(values: Mapping[Any, Any], mapped: dict[str, str], user_columns
         if (key := column if column in values else folded.get(column.strip().lower())) is not None:
             keys[name] = key
         elif name in user_columns and any(name in required for required, _ in _SHAPES.values()):
-            raise RowError(f"there is no column {brief(column)}, only {_names(values)}. Correct `columns`")
+            raise RowError(f"there is no column {brief(column)}, only {column_names(values)}. Correct `columns`")
     return keys
 
 
@@ -165,7 +167,7 @@ def _detect_shape(values: Mapping[Any, Any], keys: dict[str, Any], layout: RowSc
         if all(name in keys for name in required) and any(values[keys[name]] is not None for name in required):
             return shape
     raise RowError(
-        f"nothing to train on is found in the columns {_names(values)}. Give messages, conversations, prompt and "
+        f"nothing to train on is found in the columns {column_names(values)}. Give messages, conversations, prompt and "
         f"completion, instruction and output, {text_field} or input_ids, or map yours to these with `columns`"
     )
 
@@ -211,14 +213,14 @@ def is_trained(reply: Message) -> bool:
     return all(as_flag(reply[flag]) for flag in TRAIN_FLAGS if flag in reply)
 
 
-def _names(values: Mapping[Any, Any]) -> str:
+def column_names(values: Mapping[Any, Any]) -> str:
     return ", ".join(map(brief, itertools.islice(values, 12))) or "(none)"
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def as_text(value: Any, name: str) -> str:
@@ -296,7 +298,7 @@ def _parse_message(given: Any, number: int, tags: dict[str, str]) -> Message:
     role_key = next((key for key in (tags.get("role", "").lower(), "role", "from") if key in message), None)
     content_key = next((key for key in (tags.get("content", "").lower(), "content", "value") if key in message), None)
     if role_key is None:
-        raise RowError(f"{name} has no role, only {_names(message)}. Add `role`")
+        raise RowError(f"{name} has no role, only {column_names(message)}. Add `role`")
     spoken = str(message.pop(role_key))
     role = next((ours for ours, theirs in tags.items() if theirs == spoken and ours in _ROLES), None)
     if (role := role or _ROLES.get(spoken.strip().lower())) is None:

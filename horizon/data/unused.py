@@ -55,10 +55,12 @@ _PROSE = re.compile(rf"(\S+\s+){{11}}\S|([^{_UNSPACED}]{{0,9}}[{_UNSPACED}]){{24
 """Twelve words, or about as many in a script without spaces. Names, sources and categories are shorter."""
 
 
-def unused_columns(parsed: ParsedRow, sides: list[ParsedRow]) -> Iterator[Finding]:
+def unused_columns(parsed: ParsedRow, sides: list[ParsedRow], *, labelled: bool = False) -> Iterator[Finding]:
     """What the row's other columns hold that its `sides` do not. A row that is no pair is its own only side."""
     columns = {str(key).strip().lower(): (key, value) for key, value in parsed.columns.items() if _is_filled(value)}
     source = " and ".join(f"`{key}`" for key in parsed.required_columns)
+    if labelled:
+        columns = {name: column for name, column in columns.items() if name not in ("label", "kto_tag")}
     if not parsed.pair:
         yield from _other_stages(parsed, columns, source)
     for name in [name for name in _MEDIA if name in columns]:
@@ -131,7 +133,7 @@ def _other_stages(parsed: ParsedRow, columns: dict[str, tuple[Any, Any]], source
             continue
         if key == "label" and _NEGATIVE_REPLY.fullmatch(_last_reply(parsed)):
             continue  # The row teaches a model to classify, and the reply is its label.
-        fix = "Keep only the rows labelled true, or make pairs for stage: dpo"
+        fix = "Set stage: kto, or keep only the rows labelled true"
         if key == "kto_tag" or str(value).strip().lower() == "false":
             problem = f"these are KTO rows, and a reply whose `{key}` is false would be taught like any other"
             yield Finding(problem, brief(value), fix, True)

@@ -152,8 +152,8 @@ def pickled(value: Any) -> bytes:
 
     try:
         return dill.dumps(value, recurse=True)
-    except (TypeError, AttributeError, pickle.PicklingError) as error:
+    except (TypeError, ValueError, AttributeError, pickle.PicklingError) as error:
         raise UsageError(
-            f"num_processes sends the data and the collator to the other ranks, and cannot ({error}): "
+            f"num_processes sends the data and your functions to the other ranks, and cannot ({error}): "
             "pass ones that can be pickled, or start the script with torchrun"
         ) from error

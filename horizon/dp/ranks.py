@@ -28,7 +28,7 @@ class Placement(NamedTuple):
     """Where gradients and optimizer state live: the part of a plan that cannot change once the store exists."""
 
     gradients: GradientPlace = "host"
-    updates_ahead: bool = False
+    updates_on_device: bool = False
     """Whether the device reads optimizer state, which must then be pinned."""
     disk_state_bytes: int = 0
     disk_path: str | None = None
@@ -65,7 +65,7 @@ class Ranks:
     def new_store(self, layout: Layout, device: torch.device, placement: Placement) -> Store:
         """A store of zeros, for the caller to fill."""
         pinned, on_host = device.type == "cuda", placement.gradients == "host"
-        options: dict[str, Any] = {"pinned": pinned, "pinned_state": pinned and placement.updates_ahead}
+        options: dict[str, Any] = {"pinned": pinned, "pinned_state": pinned and placement.updates_on_device}
         if placement.disk_state_bytes and placement.disk_path:
             return DiskStore(layout, placement.disk_path, placement.disk_state_bytes, gradients=on_host, **options)
         return Store(layout, gradients=on_host, **options)

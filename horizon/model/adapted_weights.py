@@ -58,6 +58,8 @@ def _forward(chain: list[Any], *args: Any, **kwargs: Any) -> Any:
         weights = {layer.parameter_name: _adapted_weight(layer) for layer in chain}
         return functional_call(chain[-1].base_layer, weights, args, kwargs)
 
+    if chain[0].disable_adapters:
+        return chain[-1].base_layer(*args, **kwargs)
     if torch.is_grad_enabled() and chain[0].get_param().ndim == 3:
         return checkpoint(call, *args, use_reentrant=False)
     return call(*args)

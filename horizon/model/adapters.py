@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -55,6 +56,19 @@ def has_dropout(model: nn.Module) -> bool:
     return any(isinstance(module, nn.Dropout) and module.p > 0 for module in adapter_modules(model))
 
 
+@contextmanager
+def adapters_off(model: nn.Module) -> Iterator[None]:
+    """The model computes as its base does. peft's own switch would also change which parameters need gradients."""
+    layers = adapted_layers(model).values()
+    for layer in layers:
+        layer._disable_adapters = True
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer._disable_adapters = False
+
+
 def is_named(name: str, endings: Collection[str]) -> bool:
     """How peft matches a list of names."""
     return any(f".{name}".endswith(f".{ending}") for ending in endings)
@@ -104,6 +118,11 @@ class Adapters:
         ]
         if start:
             self._check_start(start, tables)
+
+    @property
+    def base_is_original(self) -> bool:
+        """Whether switching the adapters off gives the model that the run began with, however long it has trained."""
+        return self.names == self.factors.keys() and not (self.start and self.start.is_trained)
 
     def initialize(self, store: Store, seed: int) -> None:
         """The starting adapter's factors. Without one, as peft does: A as a linear layer's weight, and B zero."""

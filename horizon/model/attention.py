@@ -97,7 +97,7 @@ def _register(name: str, attend: Attend, build_mask: Callable[..., Any]) -> None
     ) -> tuple[Tensor, Any]:
         if documents is None:
             return attend(module, query, key, value, attention_mask, **kwargs)
-        fits = _kernel_runs(query.device, query.dtype) and _heads_fit(query.shape[-1], value.shape[-1])
+        fits = flash_takes(query, value)
         # Soft caps and sinks need eager attention, so only dropout is left to rule the kernel out.
         if name != "sdpa" or kwargs.get("dropout") or not fits:
             return _attend_in_buckets(attend, module, (query, key, value), documents, kwargs), None
@@ -118,6 +118,11 @@ def _varlen(query: Tensor, key: Tensor, value: Tensor, documents: Documents, sca
     # The kernel that varlen_attn calls. Its Python wrappers would be a seventh of a small model's step.
     window = {"window_size_left": reach, "window_size_right": 0}
     return torch.ops.aten._flash_attention_forward.default(*operands, 0.0, reach < 0, False, scale=scale, **window)[0]
+
+
+def flash_takes(query: Tensor, value: Tensor) -> bool:
+    """Whether the variable-length kernel runs on their device, in their dtype and for heads of their sizes."""
+    return _kernel_runs(query.device, query.dtype) and _heads_fit(query.shape[-1], value.shape[-1])
 
 
 def _kernel_runs(device: torch.device, dtype: torch.dtype) -> bool:

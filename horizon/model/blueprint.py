@@ -8,7 +8,7 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from horizon.config import TrainingArguments
-from horizon.config.arguments import disables_dropout
+from horizon.config.arguments import disables_dropout, teacher_arguments
 from horizon.config.versions import warn_if_untested
 from horizon.errors import UsageError
 from horizon.model import traits
@@ -21,7 +21,7 @@ from horizon.model.lora import Lora
 from horizon.model.skeleton import build_skeleton
 from horizon.model.token_tables import has_new_tokens, table_tensors
 from horizon.model.units import plan_units
-from horizon.store.layout import StateFormat
+from horizon.store.layout import StateFormat, Unit
 
 
 class Blueprint:
@@ -34,6 +34,7 @@ class Blueprint:
         frozen: Collection[str] = (),
         *,
         other_gpu: bool = False,
+        teacher: PreTrainedConfig | None = None,
     ) -> None:
         """With `other_gpu`, the run is only planned, for a GPU that need not be this machine's."""
         self.args, self._frozen = args, frozen
@@ -64,11 +65,27 @@ class Blueprint:
         self.adapters = Adapters(self.skeleton, self._lora.start) if self._lora else None
         if self._lora:
             self._lora.warn_of_overruled_keys(self.skeleton, self._build_plain)
+        if args.stage == "grpo" and args.beta and not (self.adapters and self.adapters.base_is_original):
+            self.layout.reference_bytes = self.layout.weight_bytes
+        self.teacher: FrozenBlueprint | None = None if teacher is None else self._build_teacher(teacher)
+        if self.teacher:
+            self.layout.reference_bytes = self.teacher.layout.weight_bytes
         self.costs = model_costs(self.skeleton)
         self.random = traits.is_random(self.config) or has_dropout(self.skeleton)
         """Whether a training pass draws random numbers."""
         self.needs_mask = traits.has_router_loss(self.config)
         """Whether padding would count towards the loss unless it is masked."""
+
+    @property
+    def text_units(self) -> list[Unit]:
+        """The units that a pass over text visits, in order. The resident unit and any vision tower are left out."""
+        tower = {block.name for block in self.costs.blocks if block.in_tower}
+        return [unit for unit in self.layout.units[1:] if unit.name not in tower]
+
+    def flops_per_token(self, row_tokens: float) -> float:
+        """What MFU counts of a training step, with any teacher's forward."""
+        teacher_flops = self.teacher.costs.forward_flops_per_token(row_tokens) if self.teacher else 0
+        return self.costs.flops_per_token(row_tokens) + teacher_flops
 
     def build_skeleton(self) -> PreTrainedModel:
         model = self._build_plain()
@@ -82,10 +99,29 @@ class Blueprint:
                 module.p = 0.0
         return model
 
+    def _build_teacher(self, config: PreTrainedConfig) -> "FrozenBlueprint":
+        """It computes as the student does, whose device and compiler have been checked."""
+        args = teacher_arguments(self.args).model_copy(update={"bf16": self.bf16})
+        teacher = Blueprint(config, args, other_gpu=True)
+        teacher.device, teacher.on_gpu, teacher.fused = self.device, self.on_gpu, self.fused
+        return FrozenBlueprint(teacher)
+
     def _build_plain(self) -> PreTrainedModel:
         dtype = torch.bfloat16 if self.bf16 else torch.float32
         with torch.random.fork_rng(devices=[]):
             return build_skeleton(self.config, dtype, trust_remote_code=self.args.trust_remote_code)
+
+
+class FrozenBlueprint(Blueprint):
+    """The same model with nothing to train, so that its store holds only the weights that the device reads."""
+
+    def __init__(self, trained: Blueprint) -> None:
+        vars(self).update(vars(trained))
+        self.skeleton = self.build_skeleton()
+        self.layout = plan_units(self.skeleton)
+
+    def build_skeleton(self) -> PreTrainedModel:
+        return super().build_skeleton().requires_grad_(False)
 
 
 def _with_router_loss(config: PreTrainedConfig, coefficient: float | None) -> PreTrainedConfig:

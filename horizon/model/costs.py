@@ -63,9 +63,12 @@ class ModelCosts:
 
     def flops_per_token(self, row_tokens: float) -> float:
         """Forward and backward FLOPs, as MFU counts them: no recomputation, no untied input embedding, no tower."""
-        forward = sum(block.flops + self.attention_flops(row_tokens) for block in self.blocks if not block.in_tower)
         frozen = sum(block.frozen_flops for block in self.blocks if not block.in_tower)
-        return 3 * (forward + self.head_flops) - frozen - self.head_flops * self.frozen_head
+        return 3 * self.forward_flops_per_token(row_tokens) - frozen - self.head_flops * self.frozen_head
+
+    def forward_flops_per_token(self, row_tokens: float) -> float:
+        blocks = sum(block.flops + self.attention_flops(row_tokens) for block in self.blocks if not block.in_tower)
+        return blocks + self.head_flops
 
     def attention_flops(self, row_tokens: float) -> float:
         return 2 * self.attention_width * row_tokens

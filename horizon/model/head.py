@@ -1,5 +1,6 @@
 """The loss head, run on chunks of target tokens so that the full logits never exist."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,8 @@ from torch.utils import _pytree as pytree
 from horizon.data.batch import IGNORED
 
 _Operation = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+ChunkGradient = Callable[[slice, Tensor], tuple[Tensor, Tensor, Tensor]]
+"""From some targets and their logits: each one's log-probability, whether it is the likeliest, and the gradient."""
 
 
 class LogitsProbe(Tensor):
@@ -40,6 +43,13 @@ class LogitsProbe(Tensor):
             operations = next(leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, cls)).operations
             operations.append((func, *pytree.tree_map_only(cls, lambda probe: _Value(probe.position), (args, kwargs))))
             return result if result is None else cls.wrap(result, operations)
+
+    def detached_copy(self) -> "LogitsProbe":
+        """One that can be replayed after the pass, when any parameters that it read are no longer bound."""
+        operations = pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), self.operations)
+        probe = LogitsProbe.wrap(torch.empty(0), operations)
+        probe.position = self.position
+        return probe
 
     def replay(self, logits: Tensor) -> Tensor:
         values = [logits]
@@ -85,6 +95,21 @@ def log_probabilities_and_gradient(logits: Tensor, tokens: Tensor, weights: Tens
     return normalised.gather(1, tokens[:, None]).squeeze(1), logits.argmax(1) == tokens, gradient.to(logits.dtype)
 
 
+def tempered_log_probabilities(logits: Tensor, tokens: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor]:
+    """Each token's log-probability at its temperature, and the entropy of the distribution that it came from."""
+    normalised = (logits.float() / temperatures[:, None]).log_softmax(1)
+    # A model may rule a token out with -inf, which times a probability of 0 is NaN.
+    entropies = -(normalised.exp() * normalised.clamp(min=torch.finfo(torch.float32).min)).sum(1)
+    return normalised.gather(1, tokens[:, None]).squeeze(1), entropies
+
+
+def tempered_gradient(logits: Tensor, tokens: Tensor, weights: Tensor, temperatures: Tensor) -> tuple[Tensor, ...]:
+    """`log_probabilities_and_gradient` at these temperatures, which divide in fp32 so as not to round twice."""
+    scaled = logits.float() / temperatures[:, None]
+    scores, correct, gradient = log_probabilities_and_gradient(scaled, tokens, weights / temperatures)
+    return scores, correct, gradient.to(logits.dtype)
+
+
 @dataclass
 class HeadInput:
     """The head's input for one micro-batch: what the model's forward leaves for the loss."""
@@ -102,6 +127,10 @@ class Head:
         self.linear = linear
         self.score = _for_any_length(log_probabilities, fuse)
         self.score_with_gradient = _for_any_length(log_probabilities_and_gradient, fuse)
+        self.tempered_score = _for_any_length(tempered_log_probabilities, fuse)
+        self.tempered_score_with_gradient = _for_any_length(tempered_gradient, fuse)
+        self.kernel_of = functools.cache(functools.partial(_for_any_length, fuse=fuse))
+        """The same for another function of tensors that each have one entry for a target."""
 
 
 class HeadPass:
@@ -110,7 +139,8 @@ class HeadPass:
     def __init__(
         self, head: Head, given: HeadInput, chunk_tokens: int, accumulator: Callable[[Tensor], Tensor]
     ) -> None:
-        self._head, self._probe, self._accumulator, self.targets = head, given.probe, accumulator, given.targets
+        self._head, self.probe, self._accumulator, self.targets = head, given.probe, accumulator, given.targets
+        self.kernel_of = head.kernel_of
         self._shape, self._rows = given.hidden.shape, given.hidden.detach().flatten(0, 1)
         starts = range(0, len(self.targets.tokens), chunk_tokens)
         self._chunks = [slice(start, start + chunk_tokens) for start in starts]
@@ -122,19 +152,51 @@ class HeadPass:
         """The log-probability of each target."""
         result = torch.empty(len(self.targets.tokens), device=self._rows.device)
         for chunk in self._chunks:
-            logits = self._probe.replay(self._head_output(self._rows[self.targets.positions[chunk]]))[0]
-            result[chunk], self.correct[chunk] = self._head.score(logits, self.targets.tokens[chunk])
+            result[chunk], self.correct[chunk] = self._head.score(self._logits(chunk), self.targets.tokens[chunk])
         return result
 
     @torch.no_grad()
-    def backward(self, weights: Tensor) -> tuple[Tensor, Tensor]:
+    def forward_at(self, temperature: float) -> tuple[Tensor, Tensor]:
+        """The log-probability of each target once the logits are divided by `temperature`, and the entropy there."""
+        scores, entropies = (torch.empty(len(self.targets.tokens), device=self._rows.device) for _ in range(2))
+        for chunk in self._chunks:
+            scores[chunk], entropies[chunk] = self._head.tempered_score(
+                self._logits(chunk), self.targets.tokens[chunk], torch.full_like(scores[chunk], temperature)
+            )
+        return scores, entropies
+
+    @torch.no_grad()
+    def forward_with(self, score: Callable[[slice, Tensor], tuple[Tensor, Tensor]]) -> Tensor:
+        """`forward`, for a loss that reads each chunk's whole logits. It gives what `log_probabilities` does."""
+        result = torch.empty(len(self.targets.tokens), device=self._rows.device)
+        for chunk in self._chunks:
+            result[chunk], self.correct[chunk] = score(chunk, self._logits(chunk))
+        return result
+
+    def backward(self, weights: Tensor, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
         """Each target's log-probability, and the hidden states' gradient of their sum under `weights`."""
+
+        def score(chunk: slice, logits: Tensor) -> Any:
+            tokens = self.targets.tokens[chunk]
+            if temperature == 1:
+                return self._head.score_with_gradient(logits, tokens, weights[chunk])
+            temperatures = torch.full_like(weights[chunk], temperature)
+            return self._head.tempered_score_with_gradient(logits, tokens, weights[chunk], temperatures)
+
+        return self.backward_with(score)
+
+    @torch.no_grad()
+    def backward_with(self, score: ChunkGradient) -> tuple[Tensor, Tensor]:
+        """Each target's log-probability, and the hidden states' gradient of any loss of the logits."""
         weight, bias, targets = self._head.linear.weight, self._head.linear.bias, self.targets
-        result, rows_gradient = torch.empty_like(weights), torch.zeros_like(self._rows)
+        result, rows_gradient = torch.empty_like(targets.tokens, dtype=torch.float32), torch.zeros_like(self._rows)
+        for parameter in () if self._chunks else self._head.linear.parameters():
+            if parameter.requires_grad:
+                self._accumulator(parameter)  # Without targets its gradient is zero, which AdamW still steps on.
         for chunk in self._chunks:
             inputs = self._rows[targets.positions[chunk]]
             result[chunk], self.correct[chunk], gradient = self._logits_gradient(
-                inputs, targets.tokens[chunk], weights[chunk]
+                inputs, functools.partial(score, chunk)
             )
             rows_gradient[targets.positions[chunk]] = gradient @ weight
             if weight.requires_grad:
@@ -144,6 +206,10 @@ class HeadPass:
             del gradient  # or it would still be held while the next chunk's logits are made
         return result, rows_gradient.view(self._shape)
 
+    def target_states(self) -> Tensor:
+        """The head's input for each target."""
+        return self._rows[self.targets.positions]
+
     def aligned(self, scores: Tensor) -> Tensor:
         """From one value for each target to [rows, length], aligned with the labels and zero elsewhere."""
         return scores.new_zeros(len(self._rows)).index_put((self.targets.positions + 1,), scores).view(self._shape[:-1])
@@ -151,13 +217,16 @@ class HeadPass:
     def _head_output(self, inputs: Tensor) -> Tensor:
         return nn.functional.linear(inputs, self._head.linear.weight, self._head.linear.bias)[None]
 
-    def _logits_gradient(self, inputs: Tensor, tokens: Tensor, weights: Tensor) -> Any:
+    def _logits(self, chunk: slice) -> Tensor:
+        return self.probe.replay(self._head_output(self._rows[self.targets.positions[chunk]]))[0]
+
+    def _logits_gradient(self, inputs: Tensor, score: Callable[[Tensor], Any]) -> Any:
         raw = self._head_output(inputs)
-        if not self._probe.operations:
-            return self._head.score_with_gradient(raw[0], tokens, weights)
+        if not self.probe.operations:
+            return score(raw[0])
         with torch.enable_grad():
-            logits = self._probe.replay(raw.requires_grad_().clone())[0]  # a clone, since the model may work in place
-        result, correct, gradient = self._head.score_with_gradient(logits, tokens, weights)
+            logits = self.probe.replay(raw.requires_grad_().clone())[0]  # a clone, since the model may work in place
+        result, correct, gradient = score(logits)
         return result, correct, torch.autograd.grad(logits, raw, gradient)[0][0]
 
 

@@ -199,7 +199,7 @@ class Kernels:
         return self._compiled[_forward](module, args, kwargs)
 
     def _tiled(self, mlp: nn.Module, tokens: int, *args: Any, **kwargs: Any) -> Any:
-        if len(args) != 1 or kwargs:
+        if len(args) != 1 or kwargs or args[0].shape[-2] == 1:
             return self._part(mlp, *args, **kwargs)
         hidden: Tensor = args[0]
         tiles = hidden.split(max(1, tokens // hidden.shape[:-2].numel()), dim=-2)

@@ -126,6 +126,16 @@ class Template:
         # In a copy of the context, so that the context variables which the pass sets end with it.
         return copy_context().run(self._forward, batch, pause)
 
+    def forward_to_head(self, inputs: dict[str, Any], pause: Pause) -> tuple[Tensor, LogitsProbe]:
+        """The same for inputs that are on the device already. Gives the head's input, and what follows the head."""
+        context, current = copy_context(), _Pass(pause)
+        context.run(_pass.set, current)
+        no_router_loss = {"output_router_logits": False} if self._router_loss else {}
+        output = context.run(self.model, **inputs, **no_router_loss, return_dict=True)
+        if current.hidden is None or not isinstance(output.logits, LogitsProbe):
+            raise self._refusal("its logits are not its head's output for each token")
+        return current.hidden, output.logits
+
     def _forward(self, batch: Batch, pause: Pause) -> HeadInput:
         inputs = {key: self._to_device(value) for key, value in batch.inputs.items()}
         targets = Targets.of(batch.labels, self.device)

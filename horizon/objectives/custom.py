@@ -70,9 +70,14 @@ class RowLoss(LogProbabilityLoss):
         return {name: sum(map(float, values)) for name, values in shares.items()}
 
 
-def _scalar(name: Any, share: Any) -> Tensor:
+def check_metric_name(name: Any, source: str) -> str:
     if not isinstance(name, str) or name in _LOGGED or name.endswith(("_seconds", "_bytes")):
-        raise UsageError(f"compute_loss cannot name a metric {name!r}, which may be one of Horizon's own: rename it")
+        raise UsageError(f"{source} cannot name a metric {name!r}, which may be one of Horizon's own: rename it")
+    return name
+
+
+def _scalar(name: Any, share: Any) -> Tensor:
+    check_metric_name(name, "compute_loss")
     if isinstance(share, Real):
         return torch.tensor(share, dtype=torch.float64)
     if not isinstance(share, Tensor) or share.ndim:

@@ -6,31 +6,24 @@ therefore divides its sum by the mean length in its micro-batch, which holds whe
 """
 
 import functools
-import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
-from tqdm.auto import tqdm
 
 from horizon.config import TrainingArguments
-from horizon.config.arguments import smoothed_loss, weighted_losses
-from horizon.data import Row, Rows, RowStream, Step
+from horizon.config.pair_losses import smoothed_loss, weighted_losses
+from horizon.data import Rows, RowStream, Step
 from horizon.data.batch import IGNORED, Batch
-from horizon.data.row import digest
 from horizon.model.head import HeadPass
 from horizon.model.losses import TOKEN_ACCURACY, HeadLoss, HeadOutput
 from horizon.objectives.custom import ComputeLoss, CustomLoss, RowLoss, by_row
 from horizon.objectives.objective import Scorer, Totals
+from horizon.objectives.reference import ReferenceScores, summed
 
-logger = logging.getLogger(__name__)
-
-_FILE = "reference.npy"
 _MEAN_LENGTH = "mean_chosen_tokens"
-_SCORES = np.dtype([("key", "<u8"), ("chosen", "<f8"), ("rejected", "<f8")])
 
 
 class _Pair(NamedTuple):
@@ -67,7 +60,7 @@ def dpo_loss(
     args: TrainingArguments, log_probabilities: tuple[Tensor, Tensor], columns: dict[str, Any], totals: Totals
 ) -> dict[str, Tensor]:
     """With `args` bound, a `compute_loss` like any user's."""
-    chosen, rejected = map(_total, log_probabilities)
+    chosen, rejected = map(summed, log_probabilities)
     chosen_ratio, rejected_ratio = chosen - columns["ref_chosen_logps"], rejected - columns["ref_rejected_logps"]
     lengths = len(log_probabilities[0]), len(log_probabilities[1])
     pair = _Pair((chosen_ratio, rejected_ratio), lengths, -chosen / columns[_MEAN_LENGTH])
@@ -98,11 +91,6 @@ class _PairLoss(RowLoss):
         return output
 
 
-def _total(log_probabilities: Tensor) -> Tensor:
-    """In fp64, since a margin is a small difference of sums that can reach thousands."""
-    return log_probabilities.sum(dtype=torch.float64)
-
-
 class DirectPreference(CustomLoss):
     """The objective of `stage: dpo`. A user's `compute_loss` replaces `dpo_loss`, and gets the same columns.
 
@@ -111,7 +99,7 @@ class DirectPreference(CustomLoss):
 
     def __init__(self, args: TrainingArguments, compute_loss: ComputeLoss | None) -> None:
         super().__init__(compute_loss or functools.partial(dpo_loss, args))
-        self._args, self._keys, self._scores = args, np.zeros(0, np.uint64), np.zeros(0, _SCORES)
+        self._reference = ReferenceScores(args, ("chosen", "rejected"), "pairs")
         self._has_own_loss = compute_loss is None
 
     def training_loss(self, totals: Totals) -> HeadLoss:
@@ -120,24 +108,12 @@ class DirectPreference(CustomLoss):
     def before_rows(self, rows: Rows | RowStream, original_model: Scorer) -> None:
         """Score the pairs that are not known yet."""
         assert isinstance(rows, Rows), "pairs are never streamed"
-        keys, places = np.unique(np.fromiter(map(_key, rows), np.uint64, len(rows)), return_index=True)
-        missing = np.sort(places[~np.isin(keys, self._keys)])
-        if not len(missing):
-            return
-        scores = original_model(rows[place] for place in missing)
-        logger.info("Computing the reference's log-probabilities for %s pairs.", f"{len(missing):,}")
-        quiet = self._args.disable_tqdm or not logger.isEnabledFor(logging.INFO)  # as on all ranks but the first
-        scores = tqdm(scores, "Reference", len(missing), unit=" pairs", disable=quiet or None, delay=1, leave=False)
-        found = (
-            (_key(rows[place]), *(float(_total(side)) for side in pair))
-            for place, pair in zip(missing, scores, strict=True)
-        )
-        self._add(np.fromiter(found, _SCORES))
+        self._reference.add(len(rows), rows.__getitem__, original_model)
 
     def prepare(self, step: Step) -> Step:
         """Give the step's pairs the columns that TRL precomputes."""
         for row in (row for rows in step.micro_batches for row in rows):
-            _, chosen, rejected = self._scores[np.searchsorted(self._keys, np.uint64(_key(row)))].item()
+            chosen, rejected = self._reference[row]
             row.columns.update(ref_chosen_logps=chosen, ref_rejected_logps=rejected)
         for rows in step.micro_batches if self._has_own_loss else ():
             mean_length = sum(int((row.labels != IGNORED).sum()) for row in rows) / len(rows)
@@ -146,16 +122,7 @@ class DirectPreference(CustomLoss):
         return step
 
     def save(self, checkpoint: Path) -> None:
-        np.save(checkpoint / _FILE, self._scores)
+        self._reference.save(checkpoint)
 
     def load(self, checkpoint: Path) -> None:
-        self._add(np.load(checkpoint / _FILE))
-
-    def _add(self, scores: np.ndarray) -> None:
-        scores = np.concatenate([scores, self._scores])
-        self._keys, places = np.unique(scores["key"], return_index=True)
-        self._scores = scores[places]
-
-
-def _key(row: Row) -> int:
-    return digest([(side.input_ids, side.labels) for side in row.documents])
+        self._reference.load(checkpoint)

@@ -1,14 +1,17 @@
 """The interface between the training loop and what it optimises."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from horizon.data import Row, Rows, RowStream, Step
+from horizon.generate import Reply, Sampling
 from horizon.model.losses import HeadLoss
+from horizon.model.teacher import TeacherStates
 
+T = TypeVar("T")
 Scorer = Callable[[Iterable[Row]], Iterator[Any]]
 """Gives each row's target log-probabilities under a model."""
 
@@ -21,6 +24,55 @@ class Totals:
     """A preference pair counts as one."""
     targets: int
     """Target tokens."""
+
+
+class Models(Protocol):
+    """What an objective may ask of the trainer's models. Every rank makes the same calls, and gets the same results."""
+
+    @property
+    def trainer(self) -> Any:
+        """For the user's functions, which are handed it or its state."""
+
+    @property
+    def rank_count(self) -> int: ...
+
+    @property
+    def pad_id(self) -> int | None:
+        """The tokenizer's."""
+
+    @property
+    def shared_vocabulary(self) -> int:
+        """How many token ids both the model and any teacher have."""
+
+    def stop_ids(self, *, chats: bool) -> frozenset[int]:
+        """The tokens that end a reply."""
+
+    def generate(self, prompts: Sequence[Sequence[int]], sampling: Sampling, seed: Sequence[int]) -> list[Reply]:
+        """From the current weights."""
+
+    def decode(self, replies: Sequence[Sequence[int]]) -> Sequence[str | None]:
+        """Without special tokens. None where there is no tokenizer."""
+
+    def check_document(self, ids: Sequence[int], source: str) -> None:
+        """Refuse tokens that the model cannot take."""
+
+    def score(self, rows: Iterable[Row], loss: HeadLoss) -> list[Any]:
+        """Each row's target log-probabilities under the current weights, as `loss` computes them."""
+
+    def score_with_reference(self, rows: Iterable[Row], loss: HeadLoss) -> list[Any]:
+        """The same under the model that the run began with."""
+
+    def run_teacher(self, step: Step, *, train: bool) -> TeacherStates:
+        """The one call whose result differs: it has the rows that this rank will train on, or else evaluate."""
+
+    def share_out(self, work: Callable[[slice], T], groups: int, group_size: int) -> list[T]:
+        """Each rank does the `work` for a stretch of whole groups. The results are in order, and a failure is all's."""
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's."""
+
+    def sum_by_name(self, values: dict[str, float]) -> dict[str, float]:
+        """Over the ranks, of which some may lack a name."""
 
 
 class Objective(ABC):
@@ -40,6 +92,22 @@ class Objective(ABC):
     @abstractmethod
     def training_loss(self, totals: Totals) -> HeadLoss:
         """The loss of one step."""
+
+    def step_statistics(self) -> dict[str, float]:
+        """Figures of the step that has just run, which are no sums over its rows. A step may leave some out."""
+        return {}
+
+    def step_samples(self) -> list[dict[str, Any]]:
+        """Replies of that step, to show with its line of the log."""
+        return []
+
+    def rows_to_evaluate(self, rows: Rows) -> Rows:
+        """Called before each evaluation, which runs on the rows that it returns."""
+        return rows
+
+    def prepare_evaluation(self, step: Step) -> Step:
+        """`prepare`, for each step of an evaluation."""
+        return self.prepare(step)
 
     def evaluation_loss(self, count_totals: Callable[[], Totals]) -> HeadLoss:
         """The loss of a whole evaluation."""

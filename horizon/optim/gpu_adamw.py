@@ -1,4 +1,4 @@
-"""The new bf16 weights of `adamw.py` as a Triton kernel, operation for operation, so that both give the same bits.
+"""The update of `adamw.py` as a Triton kernel, operation for operation, so that both give the same bits.
 
 It is not left to `torch.compile`, which would fuse multiplications with additions and so round differently.
 """
@@ -13,9 +13,9 @@ from torch import Tensor
 _BLOCK_ELEMENTS = 1024
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit
 def _update(
-    high: tl.tensor,
+    weights: tl.tensor,
     gradients: tl.tensor,
     firsts: tl.tensor,
     seconds: tl.tensor,
@@ -29,6 +29,8 @@ def _update(
     step_size: tl.tensor,
     correction: tl.tensor,
     epsilon: tl.tensor,
+    SPLIT: tl.constexpr,
+    WRITES_STATE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -39,16 +41,31 @@ def _update(
     second = tl.load(seconds + i, inside) * beta2 + gradient * gradient * rate2
     first = tl.where(tl.abs(first) < 1.1754943508222875e-38, 0.0, first)
     second = tl.where(second < 1.1754943508222875e-38, 0.0, second)
-    bits = (tl.load(high + i, inside).to(tl.int32) << 16) + tl.load(remainder + i, inside).to(tl.int32)
-    change = tl.div_rn(first, tl.sqrt_rn(second) * correction + epsilon)
-    weight = bits.to(tl.float32, bitcast=True) * shrink - step_size * change
-    bits = tl.where(weight != weight, 0x7FC00000, weight.to(tl.int32, bitcast=True))  # Note [Rounding the master]
-    tl.store(high + i, ((bits + 0x8000) >> 16).to(tl.int16), inside)
+    if SPLIT:
+        bits = (tl.load(weights + i, inside).to(tl.int32) << 16) + tl.load(remainder + i, inside).to(tl.int32)
+        weight = bits.to(tl.float32, bitcast=True)
+    else:
+        weight = tl.load(weights + i, inside)
+    weight = weight * shrink - step_size * tl.div_rn(first, tl.sqrt_rn(second) * correction + epsilon)
+    if SPLIT:
+        bits = tl.where(weight != weight, 0x7FC00000, weight.to(tl.int32, bitcast=True))  # Note [Rounding the master]
+        tl.store(weights + i, ((bits + 0x8000) >> 16).to(tl.int16), inside)
+        if WRITES_STATE:
+            tl.store(remainder + i, bits.to(tl.int16), inside)
+    else:
+        tl.store(weights + i, weight, inside)
+    if WRITES_STATE:
+        tl.store(firsts + i, first, inside)
+        tl.store(seconds + i, second, inside)
 
 
-def update_weights(weights: Tensor, gradients: Tensor, state: dict[str, Tensor], coefficients: np.ndarray) -> None:
-    """In place, on the current stream. The state is only read."""
-    remainder, count = state["remainder"], len(weights)
+def update(
+    weights: Tensor, gradients: Tensor, state: dict[str, Tensor], coefficients: np.ndarray, *, writes_state: bool
+) -> None:
+    """In place, on the current stream."""
+    split, count = "remainder" in state, len(weights)
+    remainder = state["remainder"] if split else weights  # The kernel for fp32 weights does not touch it.
     tensors = weights.view(remainder.dtype), gradients, state["exp_avg"], state["exp_avg_sq"], remainder
     kernel: Any = _update[(triton.cdiv(count, _BLOCK_ELEMENTS),)]
-    kernel(*tensors, count, *coefficients.tolist(), BLOCK=_BLOCK_ELEMENTS, enable_fp_fusion=False)
+    choices = {"SPLIT": split, "WRITES_STATE": writes_state, "BLOCK": _BLOCK_ELEMENTS}
+    kernel(*tensors, count, *coefficients.tolist(), **choices, enable_fp_fusion=False)

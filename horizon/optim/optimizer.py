@@ -17,6 +17,8 @@ from horizon.optim.queue import UpdateQueue
 from horizon.optim.rules import Hyperparameters, rule_for
 from horizon.store import Entry, PendingUpdate, StepGradient, Store, Unit, UnitCopy
 
+_HALF_APPLIED = "A step failed with half its update applied: resume from a checkpoint"
+
 
 class Optimizer(PendingUpdate):
     """The CPU optimizer, which clips a step's gradient and applies it on `cores` threads while the next step runs.
@@ -42,7 +44,6 @@ class Optimizer(PendingUpdate):
         """
         self._store, self._queue = store, UpdateQueue(store.layout.units, cores)
         self._two_passes = False
-        self._new_weights: dict[Unit, Tensor] = {}
         self._rules = {entry: rule_for(store, entry, seed) for entry in store.layout.trainable}
         self._chunks: dict[Entry, list[Chunk]] = {entry: [] for entry in self._rules}
         for entry, start in chunks.all_chunks(store.layout) if share is None else share:
@@ -72,23 +73,36 @@ class Optimizer(PendingUpdate):
         gradient_norm: float,
         hyperparameters: Hyperparameters,
         held: Mapping[Unit, Tensor] | None = None,
-        copies: Mapping[Unit, UnitCopy] | None = None,
+        copies: Mapping[Unit, tuple[UnitCopy, Tensor]] | None = None,
     ) -> None:
         """Wait for the last update, then queue that of the tensors in `touched`.
 
-        Their gradients are in the store, or `held` on the device. The device also computes the new weights of the
-        units in `copies`: see Note [Updating ahead].
+        Their gradients are in the store, or `held` on the device. The device updates the units in `copies`: see
+        Note [Device cache].
         """
-        self.wait()
-        copies, units = copies or {}, self._store.layout.units
+        self._queue.wait()
+        copies, units, cache = copies or {}, self._store.layout.units, self._store.device_cache
+        cache.ahead = {}
         coefficients = self._count_step(touched, hyperparameters, hyperparameters.clip_factor(gradient_norm))
+        staying = {unit: copy for unit, (copy, _) in copies.items() if copy.stays}
         jobs = [
             Job(chunk, values, held[units[entry.unit_index]] if held else None)
             for entry, values in coefficients.items()
+            if units[entry.unit_index] not in staying
             for chunk in self._chunks[entry]
         ]
-        self._queue.start(chunks.in_order(jobs, [unit.index for unit in copies], two_passes=self._two_passes))
-        self._new_weights = {unit: device.new_weights(unit, copy, coefficients) for unit, copy in copies.items()}
+        ahead = [unit.index for unit in copies if unit not in staying]
+        try:
+            self._queue.start(chunks.in_order(jobs, ahead, two_passes=self._two_passes))
+            cache.kept.update(staying)
+            for unit, (copy, gradient) in copies.items():
+                device.update(unit, copy, gradient, coefficients)
+                if not copy.stays:
+                    cache.ahead[unit] = copy.weights
+        except BaseException:
+            if staying:
+                self._queue.invalidate(HorizonError(_HALF_APPLIED))
+            raise
 
     def update_of(self, unit: Unit) -> Future[None] | None:
         return self._queue.done.get((unit.index, False))
@@ -96,21 +110,18 @@ class Optimizer(PendingUpdate):
     def last_pass_of(self, unit: Unit) -> Future[None] | None:
         return self._queue.done.get((unit.index, True)) or self.update_of(unit)
 
-    def take_weights(self, unit: Unit) -> Tensor | None:
-        return self._new_weights.pop(unit, None)
-
     def take_spans(self) -> list[tuple[str, str, float, float]]:
         """The passes that have finished since the last call, for a trace."""
         return [self._queue.spans.popleft() for _ in range(len(self._queue.spans))]
 
     def wait(self) -> None:
         """Return once the whole store is current. The caller may then change it, so no copy of it is kept."""
-        self._new_weights = {}
         self._queue.wait()
+        self._store.device_cache.clear()
 
     def close(self) -> None:
-        """Drop the jobs that have not begun, which may leave the store half updated."""
-        self._new_weights = {}
+        """Drop the jobs that have not begun and all that the device keeps, which may leave the store half updated."""
+        self._store.device_cache.abandon()
         self._queue.close()
 
     def _count_step(self, touched: set[str], settings: Hyperparameters, clip: float) -> dict[Entry, np.ndarray]:
@@ -143,9 +154,7 @@ class OptimizerInBackward(Optimizer):
             yield
         except BaseException as error:
             if self._begun:
-                self._queue.invalidate(
-                    HorizonError("A step failed with half its update applied: resume from a checkpoint")
-                )
+                self._queue.invalidate(HorizonError(_HALF_APPLIED))
                 if isinstance(error, torch.OutOfMemoryError):
                     raise HorizonError(
                         "The GPU ran out of memory in a step that max_grad_norm: 0 had begun to apply: "

@@ -2,7 +2,7 @@
 
 A new optimizer, such as Lion, is a `Rule` with its kernel, and a case in `rule_for`. The arrays of state that it needs
 are declared in horizon/store/layout.py. Nothing else in this package depends on the arithmetic, except for two passes
-and updating ahead (`device.py`). Both apply only where `Layout.is_exact_bf16` holds: elsewhere `part` is always "all".
+and the device's share (`device.py`). Both apply only where `Layout.is_exact` holds: elsewhere `part` is always "all".
 """
 
 import math

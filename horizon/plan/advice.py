@@ -92,7 +92,10 @@ def _state_formats(run: Trial) -> Iterator[Trial]:
         ({"offload.master_weights": False}, layout.split_master),
     ]
     for chosen in itertools.product(*(({}, settings) for settings, possible in options if possible)):
-        yield run.changed({key: value for settings in chosen for key, value in settings.items()})
+        changes = {key: value for settings in chosen for key, value in settings.items()}
+        if run.blueprint.args.offload.gpu_state and changes.keys() - {"max_grad_norm"}:
+            changes["offload.gpu_state"] = False  # It needs exact state.
+        yield run.changed(changes)
 
 
 def _with_disk(run: Trial) -> list[Trial]:
@@ -147,7 +150,8 @@ def _smaller_steps(run: Trial) -> Iterator[Trial]:
     same_rows = [batches(less, rows // less) for less in _halves(size) if run.workload.fixed_batch_tokens]
     fewer_rows = [batches(min(size, less), max(less // size, 1)) for less in _halves(rows)]
     lengths = _halves(1 << (run.workload.row_tokens - 1).bit_length())
-    shorter = [{"max_length": length} for length in lengths if length >= _SHORTEST_ROW_TOKENS]
+    shortest = max(_SHORTEST_ROW_TOKENS, (args.max_completion_length or 0) + 1)
+    shorter = [{"max_length": length} for length in lengths if length >= shortest]
     found = False
     for changes in (automatic, same_rows, fewer_rows, shorter):
         for trial in _mildest(run, changes):

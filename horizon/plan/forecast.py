@@ -15,7 +15,7 @@ from horizon.errors import UsageError
 from horizon.model import traits
 from horizon.model.blueprint import Blueprint
 from horizon.model.skeleton import is_vision_language
-from horizon.plan import Hardware, Plan, Planner, Workload
+from horizon.plan import Hardware, Plan, Planner, Workload, gpu_state
 from horizon.plan.hardware import GIB
 from horizon.plan.machine import OtherMachine, described
 from horizon.plan.ranks import RanksModel, Topology, rank_hardware
@@ -47,6 +47,7 @@ def forecast(
     nvlink = hardware.card is None or hardware.card.nvlink
     topology = Topology(ranks, fabric="gloo" if not hardware.on_gpu else "nvlink" if nvlink else "pcie")
     planner = Planner(blueprint, rank_hardware(hardware, layout, topology) if ranks > 1 else hardware)
+    gpu_state.check_gpu_state(planner)
     plan = planner.search(step)
     estimate, refusal = planner.estimate(plan, step), None if planner.fits(plan, step) else explain(planner, plan, step)
     if ranks > 1:
@@ -83,6 +84,8 @@ def forecast(
         "disk_bytes_per_second": hardware.disk_bytes_per_second,
         "disk_path": offload.disk_path,
         "gradients": plan.gradients,
+        "gpu_state_bytes": planner.memory.copies_bytes[plan.kept_units],
+        "gpu_state_speed_up": None if refusal else gpu_state.speed_up(planner, plan, step),
         "tokens_per_step": ranks * step.usual_step,
         "real_lengths": may_run_flat is not None,
         "tokens_per_second": ranks * step.usual_step / estimate.time.total,
@@ -99,9 +102,9 @@ def _workload(blueprint: Blueprint, files: Repository, may_run_flat: Callable[..
     args, config, size = blueprint.args, blueprint.config, blueprint.args.per_device_train_batch_size
     if may_run_flat:
         data = prepare(args, files.read_processor(is_vision_language(config)), config)
-        assert data.train is not None
+        assert data.planned is not None
         check = functools.partial(may_run_flat, config, args, images=data.has_images)
-        return workload_of(args, batching_of(blueprint, data, data.train, check, train=True), data.train, size)
+        return workload_of(args, batching_of(blueprint, data, data.planned, check, train=True), data.planned, size)
     row_tokens = args.max_length or getattr(config.get_text_config(), "max_position_embeddings", None)
     if not row_tokens:
         raise UsageError("The model's config gives no longest row, so set max_length")
@@ -144,10 +147,11 @@ def describe(report: dict[str, Any]) -> str:
         + ". Training needs offload.disk_path set"
         * (not report["disk_path"])
     )
+    kept = f", where {size('gpu_state_bytes')} of weights and optimizer state stay" * bool(report["gpu_state_bytes"])
     lines = {
         "Parameters": f"{report['parameters']:,}",
         "Host memory": f"{size('host_bytes')} of {size('host_budget_bytes')}",
-        "GPU memory": f"{size('gpu_bytes')} of {size('gpu_budget_bytes')}" if report["gpu_bytes"] else "no GPU",
+        "GPU memory": f"{size('gpu_bytes')} of {size('gpu_budget_bytes')}" + kept if report["gpu_bytes"] else "no GPU",
         "Disk": f"{size('model_disk_bytes')} for the model, {size('checkpoint_disk_bytes')} for each checkpoint"
         + f", {scratch}" * bool(report["scratch_disk_bytes"]),
         "Gradients": _GRADIENT_PLACES[report["gradients"]],
@@ -160,4 +164,5 @@ def describe(report: dict[str, Any]) -> str:
         "Fits": "yes" if report["fits"] else f"no. {report['refusal']}",
     }
     tries = [("Try", shlex.join(advice["overrides"])) for advice in report["advice"]]
+    tries += [("Faster", gpu_state.advice(ratio))] if (ratio := report["gpu_state_speed_up"]) else []
     return "\n".join(f"{name:<13}{text}" for name, text in [*lines.items(), *tries])

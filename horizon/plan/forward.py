@@ -38,5 +38,6 @@ class ForwardPlanner:
         groups = into_waves(batches, plan.wave_tokens, plan.wave_tokens)
         needed_bytes = max((self._memory.forward_bytes(plan, WaveShape.of(group)) for group in groups), default=0)
         waves = [Wave(group) for group in groups] + [Wave([]) for _ in range(least_waves - len(groups))]
-        cached = self._memory.cached_units(plan.usable_bytes - needed_bytes) if len(waves) > 1 else frozenset()
-        return Schedule(waves, cached, head_tokens=plan.head_tokens)
+        kept, spare_bytes = self._memory.kept_of(plan), plan.usable_bytes - needed_bytes
+        cached = self._memory.cached_units(spare_bytes, kept) if len(waves) > 1 else frozenset()
+        return Schedule(waves, cached, head_tokens=plan.head_tokens, kept_units=[unit.name for unit in kept])

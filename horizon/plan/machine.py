@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from transformers import PreTrainedConfig
 
+from horizon.checkpoint.teacher import teacher_config
 from horizon.config import Offload, TrainingArguments
 from horizon.config.schema import shown
 from horizon.errors import UsageError
@@ -55,7 +56,7 @@ def described(
         if gpu_described := bool(offload.gpu_memory and not args.use_cpu):
             unset = [key for key in ("bf16", "torch_compile") if getattr(args, key) is None]
             args = args.model_copy(update=dict.fromkeys(unset, True))
-        blueprint = Blueprint(config, args, other_gpu=gpu_described)
+        blueprint = Blueprint(config, args, other_gpu=gpu_described, teacher=teacher_config(args))
         hardware = measure_hardware(blueprint, offload)
         if gpu_described and not hardware.on_gpu:
             host = hardware
@@ -84,7 +85,7 @@ def _blueprint_on(card: Card, config: PreTrainedConfig, args: TrainingArguments)
     if args.use_cpu:
         logger.info("--gpu replaces the recipe's use_cpu: true.")
     here = args.model_copy(update={"bf16": bf16, "use_cpu": True, "torch_compile": False})
-    blueprint = Blueprint(config, here, other_gpu=True)
+    blueprint = Blueprint(config, here, other_gpu=True, teacher=teacher_config(args))
     blueprint.fused = args.torch_compile is not False
     return blueprint
 

@@ -1,7 +1,7 @@
 """The memory model: the most that a wave holds on the device, and what it leaves on the host."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -65,13 +65,17 @@ class Plan:
     head_tokens: int
     mlp_tokens: int | None
     ahead_units: int = 0
-    """How many of the first units the GPU updates too. See Note [Updating ahead]."""
+    """How many units, after those that it keeps, the GPU updates too for one visit. See Note [Device cache]."""
     two_passes: bool = False
     """Whether the update writes the weights first and the moments later."""
     gradients: GradientPlace = "host"
     disk_state_bytes: int = 0
     policies: tuple[Policy, ...] = ()
     """If set, blocks take others only to fit. Each is a graph to compile, which a rare step should not add."""
+    kept_units: int = 0
+    """How many of the first units stay on the GPU with their state, and are updated there alone."""
+    frozen_first: bool = False
+    """Whether frozen weights, which can stay from step to step, get spare memory before activations do."""
 
     @property
     def usable_bytes(self) -> int:
@@ -81,11 +85,16 @@ class Plan:
     def all_in_memory(self) -> bool:
         return self.gradients == "host" and not self.disk_state_bytes
 
+    @property
+    def updates_on_device(self) -> bool:
+        return bool(self.ahead_units or self.kept_units)
+
     def placed_as(self, other: "Plan") -> "Plan":
-        """With the choices that cannot change once the store exists. State is pinned only to update ahead."""
+        """With the choices that cannot change once the store exists. State is pinned only for the device's update."""
         return replace(
             self,
-            ahead_units=self.ahead_units * bool(other.ahead_units),
+            ahead_units=self.ahead_units * other.updates_on_device,
+            kept_units=self.kept_units * other.updates_on_device,
             gradients=other.gradients,
             disk_state_bytes=other.disk_state_bytes,
         )
@@ -94,8 +103,17 @@ class Plan:
 class MemoryModel:
     """Predicts the bytes that a wave holds, from the costs of its blocks."""
 
-    def __init__(self, costs: ModelCosts, layout: Layout, *, element_bytes: int, fused: bool, on_gpu: bool) -> None:
-        self.costs, self.element_bytes, self.fused = costs, element_bytes, fused
+    def __init__(
+        self,
+        costs: ModelCosts,
+        layout: Layout,
+        *,
+        element_bytes: int,
+        fused: bool,
+        on_gpu: bool,
+        teacher: "MemoryModel | None" = None,
+    ) -> None:
+        self.costs, self.element_bytes, self.fused, self._teacher = costs, element_bytes, fused, teacher
         self._adds_at_once = on_gpu
         self.units = {unit.name: unit for unit in layout.units}
         blocks = [self.units[block.name] for block in costs.blocks]
@@ -103,7 +121,13 @@ class MemoryModel:
         # Not a tower's blocks, whose state would be uploaded in vain whenever the last wave has no images.
         tower = {block.name for block in costs.blocks if block.in_tower}
         trained = [unit for unit in layout.units[1:] if unit.trainable and unit.name not in tower]
-        self.ahead_candidates = [unit for unit in trained if all(map(layout.is_exact_bf16, unit.trainable))]
+        exact = [unit for unit in trained if all(map(layout.is_exact, unit.trainable))]
+        self.updatable = [unit for unit in exact if len({entry.spec.dtype for entry in unit.trainable}) == 1]
+        """The units that the device can update, in the order of forward."""
+        self._layout = layout
+        copies = (unit.weight_bytes + self._state_bytes(unit) for unit in self.updatable)
+        self.copies_bytes = [0, *itertools.accumulate(copies)]
+        """What so many kept units hold between steps."""
         self._fp32 = 4 // element_bytes
         self._block_weights = max((unit.weight_bytes for unit in blocks), default=0)
         self._block_gradients = max((unit.gradient_bytes for unit in blocks), default=0)
@@ -117,9 +141,20 @@ class MemoryModel:
         self._waiting = {"host": 0, "device": layout.gradient_bytes, "ring": ring_bytes}
         resident = layout.units[0]
         self._fixed = resident.weight_bytes + resident.gradient_bytes * (1 + self._fp32) + on_gpu * _WORKSPACE_BYTES
+        if teacher:  # Its head stays from the student's first visit to its own until the step ends.
+            self._fixed += teacher.units[teacher.costs.head_unit].weight_bytes
 
     def ahead_of(self, plan: Plan) -> list[Unit]:
-        return self.ahead_candidates[: plan.ahead_units]
+        return self.ahead_candidates(plan.kept_units)[: plan.ahead_units]
+
+    def ahead_candidates(self, kept_units: int) -> list[Unit]:
+        return [unit for unit in self.updatable[kept_units:] if self._layout.is_split(unit.trainable[0])]
+
+    def kept_of(self, plan: Plan) -> list[Unit]:
+        return self.updatable[: plan.kept_units]
+
+    def _state_bytes(self, unit: Unit) -> int:
+        return sum(kind.size_bytes(unit.state_elements) for kind in self._layout.kinds_of(unit.trainable[0]).values())
 
     def kept_bytes(self, block: BlockCost, row_tokens: int, *, tiled: bool = False) -> float:
         """For each token, with everything kept."""
@@ -144,13 +179,36 @@ class MemoryModel:
         ahead = set(self.ahead_of(plan)) if shape.last else set()
         pairs = zip(self.costs.blocks, policies, strict=True)
         saved = [shape.tokens * self.saved_bytes(block, policy, shape.row_tokens) for block, policy in pairs]
-        peak = max(
-            self._table_weights + self._block_weights + self._gradients_bytes(plan, shape, self._blocks_sums),
-            self._at_head(plan, shape, sum(saved)),
-            *self._in_backward(plan, shape, policies, saved, ahead),
+        peaks = [
             self._at_embedding(plan, shape, ahead),
-        )
-        return int(self._fixed + peak)
+            *self._in_backward(plan, shape, policies, saved, ahead),
+            self._at_head(plan, shape, sum(saved)),
+            self._table_weights + self._block_weights + self._gradients_bytes(plan, shape, self._blocks_sums),
+        ]
+        if plan.kept_units:
+            peaks = [peak + more for peak, more in zip(peaks, self._kept_gradients_bytes(plan, shape), strict=True)]
+        peak = max(self._fixed + max(peaks), self._during_teacher(plan, shape))
+        return int(self.copies_bytes[plan.kept_units] + peak)
+
+    def _during_teacher(self, plan: Plan, shape: WaveShape) -> int:
+        """Its pass, in waves of one of the student's batches, beside the weights that were updated ahead."""
+        if not self._teacher:
+            return 0
+        least = WaveShape(shape.batch_tokens, shape.batch_tokens, shape.row_tokens)
+        waiting_bytes = sum(unit.weight_bytes for unit in self.ahead_of(plan))
+        return waiting_bytes + self._teacher.forward_bytes(replace(plan, head_tokens=256), least)
+
+    def _kept_gradients_bytes(self, plan: Plan, shape: WaveShape) -> list[int]:
+        """At each of those peaks, from the end of backward. A kept unit's gradient stays where another's drains."""
+        kept = {unit.name: unit.gradient_bytes for unit in self.kept_of(plan)}
+        whole, count = sum(kept.values()), len(self.costs.blocks)
+        if plan.hold_gradients and not shape.last:
+            return [0] * (count + 3)
+        if not (plan.hold_gradients or shape.first):
+            return [whole] * (count + 3)
+        head = 0 if self.costs.tied else kept.get(self.costs.head_unit, 0)
+        drained = itertools.accumulate((kept.get(b.name, 0) for b in reversed(self.costs.blocks)), initial=head)
+        return [*reversed(list(drained)), 0, 0]
 
     def forward_bytes(self, plan: Plan, shape: WaveShape) -> int:
         """The peak of a wave without gradients. A block then frees about half of what it would save, as it goes."""
@@ -158,15 +216,23 @@ class MemoryModel:
         activations = 3 * self._input_bytes(shape) + max(working * shape.batch_tokens, self._logits_bytes(plan, shape))
         return int(self._fixed + self._table_weights + 2 * self._block_weights + activations)
 
-    def cached_units(self, spare_bytes: int) -> frozenset[str]:
+    def cached_units(self, spare_bytes: int, kept: Collection[Unit] = ()) -> frozenset[str]:
         """As many units as spare memory holds: the tables, then the blocks that backward needs again soonest."""
-        units = sorted(list(self.units.values())[:0:-1], key=lambda unit: unit not in self.tables)
+        others = [unit for unit in list(self.units.values())[:0:-1] if unit not in kept]
+        units = sorted(others, key=lambda unit: unit not in self.tables)
         totals = itertools.accumulate(unit.weight_bytes for unit in units)
         return frozenset(unit.name for unit, total in zip(units, totals, strict=True) if total <= spare_bytes)
 
     def _logits_bytes(self, plan: Plan, shape: WaveShape) -> int:
         logits = min(plan.head_tokens, shape.batch_tokens) * self.costs.vocabulary * (2 * self.element_bytes)
+        if self._teacher:  # Its states for the batch, its logits, and the divergence's terms in fp32.
+            return logits * (3 if self.fused else 10) + shape.batch_tokens * self._teacher.hidden_bytes
         return logits * (1 if self.fused else 5)
+
+    @property
+    def hidden_bytes(self) -> int:
+        """Of one token's hidden state."""
+        return self.costs.hidden * self.element_bytes
 
     def _gradients_bytes(self, plan: Plan, shape: WaveShape, before_bytes: int, after_bytes: int = 0) -> int:
         """What outlasts a unit's backward, given the sums of the blocks before that unit and of those after it."""

@@ -6,7 +6,9 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
+from horizon.config.arguments import sampled_share
 from horizon.data.batch import Batch
 from horizon.model.blueprint import Blueprint
 from horizon.model.kernels import Policy
@@ -14,7 +16,8 @@ from horizon.plan.forward import ForwardPlanner
 from horizon.plan.hardware import Hardware
 from horizon.plan.memory import GradientPlace, MemoryModel, Plan, WaveShape
 from horizon.plan.storage import Storage
-from horizon.plan.timing import StepTime, TimeModel
+from horizon.plan.teacher import TeacherPlanner
+from horizon.plan.timing import OnDevice, StepTime, TimeModel
 from horizon.plan.workload import Mix, Workload
 from horizon.store.machine import can_compile
 from horizon.stream.schedule import MAX_WAVE_BATCHES, Schedule, Wave, into_waves
@@ -29,8 +32,12 @@ _STASH_PENALTY = 1.005
 """Inputs on the host cost no time, but they take its memory, so they lose a near tie."""
 _HOST_GRADIENTS_PENALTY = 1.05
 """Without clipping the host need not hold the gradient, and does so only for a gain of at least this much."""
+_KEPT_BONUS = 1.01
+"""Units that the GPU keeps do not depend on how busy the host is, so they win a near tie."""
 _AHEAD_SHARES = (0.1, 0.2, 0.3, 0.4, 0.55, 0.7, 0.85, 1.0)
-"""Of the parameters."""
+"""Of the parameters that are not kept."""
+_KEPT_TENTHS = range(1, 11)
+"""Of what may be kept."""
 _LADDER: tuple[Policy, ...] = ("host", "recompute", "attention", "products", "keep")
 """Each rung holds more on the device and repeats less work than the one before."""
 
@@ -48,18 +55,41 @@ class Estimate:
 class Planner:
     """Searches the plans for one model on one machine, by the models of their memory and their time."""
 
-    def __init__(self, blueprint: Blueprint, hardware: Hardware, *, compiled: bool = True) -> None:
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        hardware: Hardware,
+        *,
+        compiled: bool = True,
+        gpu_state: Literal["auto"] | None = None,
+    ) -> None:
+        """`gpu_state` overrides the setting of that name, to see what it would gain."""
         self.blueprint, self.hardware, self.fused = blueprint, hardware, blueprint.fused and compiled
         self.costs, self.layout = costs, layout = blueprint.costs, blueprint.layout
         self.clips = bool(blueprint.args.max_grad_norm)
         self.storage = Storage(layout, hardware, clips=self.clips)
+        samples = sampled_share(blueprint.args) == 1
+        self.hides_update = hardware.on_gpu and not samples
+        """Whether the next forward runs beside the update."""
         # Its kernel needs Triton. With several ranks, none has a whole gradient.
         has_triton = hardware.card is not None or can_compile()
-        self._updates_ahead = hardware.on_gpu and has_triton and not hardware.shares_store
+        self._updates_ahead = self.hides_update and has_triton and not hardware.shares_store
+        # Ranks deliver a unit together, so none may have it already.
+        self._keeps_frozen = layout.weight_bytes > layout.gradient_bytes and not hardware.shares_store
         self._stash_on_disk = blueprint.args.offload.activations == "disk"
         activations = "host" if self._stash_on_disk else blueprint.args.offload.activations
         element_bytes, fused, fp8 = 2 if blueprint.bf16 else 4, self.fused, blueprint.args.fp8
-        self.memory = MemoryModel(costs, layout, element_bytes=element_bytes, fused=fused, on_gpu=hardware.on_gpu)
+        teacher = blueprint.teacher
+        self.teacher = TeacherPlanner(teacher, hardware, element_bytes=element_bytes, fused=fused) if teacher else None
+        beside = self.teacher.memory if self.teacher else None
+        self.memory = MemoryModel(
+            costs, layout, element_bytes=element_bytes, fused=fused, on_gpu=hardware.on_gpu, teacher=beside
+        )
+        self.gpu_state = limit = gpu_state or blueprint.args.offload.gpu_state
+        can_keep = limit and not (samples or hardware.shares_store) and (has_triton or not hardware.on_gpu)
+        limit_bytes = 0 if not can_keep else limit if isinstance(limit, int) else math.inf
+        self.most_kept = bisect.bisect_right(self.memory.copies_bytes, limit_bytes) - 1
+        """How many units `offload.gpu_state` allows to stay on the device."""
         self.forward = ForwardPlanner(self.memory, on_gpu=hardware.on_gpu)
         self.time = TimeModel(costs, layout, hardware, element_bytes, fp8=fp8, fused=fused)
         # Only compiled code is sure not to overwrite a matmul's output. With adapters they can outweigh all the rest.
@@ -81,16 +111,7 @@ class Planner:
 
     def search(self, workload: Workload, budget_bytes: int | None = None, placed: Plan | None = None) -> Plan:
         """The fastest plan that fits. If none does, the one that comes nearest. It keeps the store of `placed`."""
-
-        def rank(plan: Plan) -> tuple[float, ...]:
-            estimate = self.estimate(plan, workload)
-            device_excess = max(0, estimate.device_bytes - plan.usable_bytes)
-            host_excess = max(0, estimate.host_bytes - self.hardware.host_bytes)
-            stashes = estimate.host_bytes > self.storage.host_bytes(plan.gradients, plan.disk_state_bytes)
-            avoidable = plan.gradients == "host" and not self.clips
-            penalty = _STASH_PENALTY**stashes * _HOST_GRADIENTS_PENALTY**avoidable
-            return device_excess, host_excess, estimate.time.total * penalty, plan.hold_gradients
-
+        rank = functools.partial(self._rank, workload)
         plans = list(self._candidates(workload, budget_bytes or self.budget_bytes))
         moved = (plan.placed_as(placed) for plan in plans) if placed else self._placed(plans, "host", workload)
         ranked = sorted(self._valid(moved, workload), key=rank)
@@ -99,9 +120,44 @@ class Planner:
             others = (plan for place in self.storage.other_places for plan in self._placed(plans, place, workload))
             other = min([best, *others], key=rank)
             best = other if not self.clips or self.fits(other, workload) else best
-        ahead = bool(placed.ahead_units) if placed else self._updates_ahead
-        best = min(self._overlapped(best, ranked, ahead=ahead), key=rank)
+        return self.with_best_update(best, workload, ranked, pinned=not placed or placed.updates_on_device)
+
+    def with_best_update(self, best: Plan, workload: Workload, ranked: Sequence[Plan], *, pinned: bool) -> Plan:
+        """`best`, or one of `ranked`, with the update shared out between the CPU and the device.
+
+        The device can take a share only if the state is `pinned`, or still can be.
+        """
+        rank, most_kept = functools.partial(self._rank, workload), self.most_kept * pinned
+        # The best of each kind. The first wave's forward hides the update, and a large last one hides the uploads.
+        leaders = {
+            (plan.first_wave_tokens, plan.wave_tokens == plan.first_wave_tokens, plan.hold_gradients): plan
+            for plan in reversed(ranked)
+            if plan.all_in_memory and not self.hardware.shares_store
+        }.values()
+        ahead = pinned and self._updates_ahead
+        plans = [best, *self._overlapped(leaders if best.all_in_memory else (), ahead=ahead)]
+        for count in sorted({-(-most_kept * tenths // 10) for tenths in _KEPT_TENTHS} - {0}):
+            keeping = (replace(plan, kept_units=count) for plan in leaders)
+            # Writing back takes many steps' time, so only a rare step may need it.
+            steady = [each for each in keeping if self.waves(each, workload, workload.high_step)[0].kept_units == count]
+            nearest = sorted(steady, key=rank)[:2]
+            plans += [*nearest, *self._overlapped(nearest, ahead=ahead)]
+        best = min(plans, key=rank)
+        if self._keeps_frozen and self.hardware.on_gpu:
+            best = min(best, replace(best, frozen_first=True), key=rank)
         return replace(best, policies=self._needed_policies(best, workload)) if self.fused else best
+
+    def _rank(self, workload: Workload, plan: Plan) -> tuple[float, ...]:
+        estimate = self.estimate(plan, workload)
+        device_excess = max(0, estimate.device_bytes - plan.usable_bytes)
+        host_excess = max(0, estimate.host_bytes - self.hardware.host_bytes)
+        stashes = estimate.host_bytes > self._steady_host_bytes(plan, workload)
+        avoidable = plan.gradients == "host" and not self.clips and not plan.kept_units
+        penalty = _STASH_PENALTY**stashes * _HOST_GRADIENTS_PENALTY**avoidable
+        penalty /= _KEPT_BONUS ** (plan.kept_units / max(self.most_kept, 1))
+        # The CPU back end gains nothing by keeping state, and does it because it was asked to.
+        asked = 0 if self.hardware.on_gpu else -plan.kept_units
+        return device_excess, host_excess, asked, estimate.time.total * penalty, plan.hold_gradients
 
     def _needed_policies(self, plan: Plan, workload: Workload) -> tuple[Policy, ...]:
         """Those of the median step, and the lowest that any step needs."""
@@ -116,22 +172,14 @@ class Planner:
         # These two share a graph.
         return tuple(p for p in self._ladder if p in needed or (p == "recompute" and "host" in needed))
 
-    def _overlapped(self, best: Plan, ranked: Sequence[Plan], *, ahead: bool) -> Iterator[Plan]:
-        """`best`, and ways to shorten its wait for the update. A shorter wait may favour other waves."""
-        yield best
-        candidates = self.memory.ahead_candidates
-        if not (self.hardware.on_gpu and candidates and best.all_in_memory) or self.hardware.shares_store:
-            return
-        totals = list(itertools.accumulate(unit.gradient_bytes for unit in candidates))
-        counts = {0} | {bisect.bisect_left(totals, share * totals[-1]) + 1 for share in _AHEAD_SHARES if ahead}
-        # The best of each kind. The first wave's forward hides the update, and a large last one hides the uploads.
-        leaders = {
-            (plan.first_wave_tokens, plan.wave_tokens == plan.first_wave_tokens, plan.hold_gradients): plan
-            for plan in reversed(ranked)
-            if plan.all_in_memory
-        }
-        for plan, count, two_passes in itertools.product(leaders.values(), sorted(counts), (False, True)):
-            yield replace(plan, ahead_units=count, two_passes=two_passes)
+    def _overlapped(self, plans: Iterable[Plan], *, ahead: bool) -> Iterator[Plan]:
+        """Ways to shorten each plan's wait for the CPU's update."""
+        for plan in plans if self.hides_update else ():
+            candidates = self.memory.ahead_candidates(plan.kept_units)
+            if totals := list(itertools.accumulate(unit.gradient_bytes for unit in candidates)):
+                counts = {0} | {bisect.bisect_left(totals, share * totals[-1]) + 1 for share in _AHEAD_SHARES if ahead}
+                for count, two_passes in itertools.product(sorted(counts), (False, True)):
+                    yield replace(plan, ahead_units=count, two_passes=two_passes)
 
     def _placed(self, plans: Sequence[Plan], gradients: GradientPlace, workload: Workload) -> Iterator[Plan]:
         def spilled(plan: Plan) -> Plan:
@@ -154,6 +202,7 @@ class Planner:
     def allows(self, plan: Plan, workload: Workload) -> bool:
         """Whether a plan recorded by an earlier run suits this machine and these settings."""
         valid = (self._updates_ahead or not plan.ahead_units) and any(self._valid([plan], workload))
+        valid &= plan.kept_units <= self.most_kept
         return valid and set(plan.policies) <= set(self._ladder) and self.fits(plan, workload)
 
     def estimate(self, plan: Plan, workload: Workload) -> Estimate:
@@ -187,7 +236,14 @@ class Planner:
         ]
         # A wave's cost does not depend on the sizes of the others, so many plans share each estimate.
         holds = plan.hold_gradients and bool(later)
-        return replace(plan, first_wave_tokens=0, wave_tokens=0, disk_state_bytes=0, hold_gradients=holds), shapes
+        common = replace(plan, first_wave_tokens=0, wave_tokens=0, disk_state_bytes=0, hold_gradients=holds)
+        return self._with_room(common, [shape for shape, _ in shapes]), shapes
+
+    def _with_room(self, plan: Plan, shapes: Sequence[WaveShape]) -> Plan:
+        """The plan with as many of its kept units as these waves leave room for."""
+        while plan.kept_units and any(self._filled(plan, shape)[1] > plan.usable_bytes for shape in shapes):
+            plan = replace(plan, kept_units=plan.kept_units * 3 // 4)
+        return plan
 
     def _estimate_step(self, plan: Plan, workload: Workload, step_tokens: int) -> Estimate:
         device_bytes, stash_bytes, time = 0, 0, StepTime()
@@ -197,43 +253,70 @@ class Planner:
             device_bytes, stash_bytes = max(device_bytes, wave.device_bytes), max(stash_bytes, wave.host_bytes)
             time += wave.time * count
         first_share = waves[0][0].tokens / step_tokens
-        host_bytes, disk_bytes = self.storage.host_bytes(plan.gradients, plan.disk_state_bytes), plan.disk_state_bytes
+        host_bytes, disk_bytes = self._steady_host_bytes(plan, workload), plan.disk_state_bytes
         if disk_bytes:
             hiding = time.compute * first_share * (2 / 3 if plan.gradients == "ring" else 1 / 3)
             time = replace(time, update_wait=max(time.update_wait, self.time.update_wait(plan, hiding)))
+        if self.teacher:
+            time = self.teacher.added_to(time, workload, step_tokens, plan.budget_bytes - self._held_bytes(plan))
         if self._stash_on_disk:
             moving = 2 * stash_bytes / first_share / self.hardware.disk_bytes_per_second
             time = replace(time, transfer_wait=max(time.transfer_wait, moving - time.compute))
             return Estimate(device_bytes, host_bytes, time, disk_bytes + stash_bytes)
         return Estimate(device_bytes, host_bytes + stash_bytes, time, disk_bytes)
 
+    def _steady_host_bytes(self, plan: Plan, workload: Workload) -> int:
+        """All but the blocks' inputs."""
+        states_bytes = self.teacher.host_bytes(workload.step_tokens) if self.teacher else 0
+        return self.storage.host_bytes(plan.gradients, plan.disk_state_bytes) + states_bytes
+
+    def _held_bytes(self, plan: Plan) -> int:
+        """On the device between steps, without any frozen weights."""
+        return self.memory.copies_bytes[plan.kept_units] + sum(unit.weight_bytes for unit in self.memory.ahead_of(plan))
+
     def _estimate_wave(self, plan: Plan, shape: WaveShape, mix: Mix | None) -> Estimate:
         # Only the last wave makes room to update ahead, and the update's passes take none.
         policies, device_bytes = self._filled(
             replace(plan, ahead_units=plan.ahead_units * shape.last, two_passes=False), shape
         )
-        time = self.time.wave(plan, shape, policies, self.memory.ahead_of(plan), mix)
+        kept, spare_bytes = frozenset(self.memory.kept_of(plan)), plan.usable_bytes - device_bytes
+        frozen = self.memory.cached_units(spare_bytes, kept) if plan.frozen_first else ()
+        time = self.time.wave(plan, shape, policies, OnDevice(self.memory.ahead_of(plan), kept, frozen), mix)
         return Estimate(device_bytes, self.memory.stash_bytes(policies, shape), time)
 
     def peak_bytes(self, plan: Plan, workload: Workload) -> int:
         """On the device, with the weights that spare memory caches."""
         needed_bytes = self.estimate(plan, workload).device_bytes
-        cached = self.memory.cached_units(plan.usable_bytes - needed_bytes)
-        return needed_bytes + sum(self.memory.units[name].weight_bytes for name in cached)
+        cached = self.memory.cached_units(plan.usable_bytes - needed_bytes, self.memory.kept_of(plan))
+        peak_bytes = needed_bytes + sum(self.memory.units[name].weight_bytes for name in cached)
+        if not self.teacher:
+            return peak_bytes
+        held_bytes = self._held_bytes(plan)
+        return max(peak_bytes, held_bytes + self.teacher.peak_bytes(workload, plan.budget_bytes - held_bytes))
 
     def schedule(self, plan: Plan, batches: Sequence[Batch], *, least_waves: int = 0) -> Schedule:
         one_wave = plan.gradients == "ring" and not plan.hold_gradients  # however its padding turns out
         groups = into_waves(batches, math.inf if one_wave else plan.first_wave_tokens, plan.wave_tokens)
-        plan = replace(plan, hold_gradients=plan.hold_gradients and max(len(groups), least_waves) > 1)
+        count = max(len(groups), least_waves)
+        shapes = [WaveShape.of(group, first=not index, last=index + 1 == count) for index, group in enumerate(groups)]
+        plan = self._with_room(replace(plan, hold_gradients=plan.hold_gradients and count > 1), shapes)
         waves, spare_bytes = [], plan.usable_bytes
-        for index, group in enumerate(groups):
-            shape = WaveShape.of(group, first=not index, last=index + 1 >= max(len(groups), least_waves))
+        for group, shape in zip(groups, shapes, strict=True):
             policies, device_bytes = self._filled(plan, shape)
             spare_bytes = min(spare_bytes, plan.usable_bytes - device_bytes)
             waves.append(Wave(group, {b.name: policy for b, policy in zip(self.costs.blocks, policies, strict=True)}))
         waves += [Wave([]) for _ in range(least_waves - len(waves))]
-        cached, ahead = self.memory.cached_units(spare_bytes), [unit.name for unit in self.memory.ahead_of(plan)]
-        return Schedule(waves, cached, plan.hold_gradients, plan.head_tokens, plan.mlp_tokens, ahead)
+        kept = self.memory.kept_of(plan)
+        return Schedule(
+            waves,
+            self.memory.cached_units(spare_bytes, kept),
+            plan.hold_gradients,
+            plan.head_tokens,
+            plan.mlp_tokens,
+            ahead_units=[unit.name for unit in self.memory.ahead_of(plan)],
+            kept_units=[unit.name for unit in kept],
+            keeps_frozen=self._keeps_frozen,
+        )
 
     def policies(self, plan: Plan, shape: WaveShape) -> list[Policy]:
         return self._filled(plan, shape)[0]
@@ -247,14 +330,20 @@ class Planner:
         steps = [(ladder[0], ladder[0], 0)]
         steps += [(*pair, raised) for pair in itertools.pairwise(ladder) for raised in range(1, count + 1)]
         # Between waves nothing hides an embedding's upload, so caching it is worth more than the last rung.
-        tables_bytes = sum(unit.weight_bytes for unit in self.memory.tables) * (not (shape.first and shape.last))
+        uploaded = set(self.memory.tables).difference(self.memory.kept_of(plan))
+        reserved_bytes = sum(unit.weight_bytes for unit in uploaded) * (not (shape.first and shape.last))
+        if plan.frozen_first:
+            # Never at the price of sending inputs to the host.
+            least = self.memory.device_bytes(plan, shape, [next((r for r in ladder if r != "host"), "host")] * count)
+            weights_bytes = self.layout.weight_bytes - sum(unit.weight_bytes for unit in self.memory.kept_of(plan))
+            reserved_bytes = max(0, min(weights_bytes, plan.usable_bytes - least))
 
         def at(step: int) -> list[Policy]:
             lower, higher, raised = steps[step]
             return [lower] * (count - raised) + [higher] * raised
 
         def fits(step: int) -> bool:
-            return self.memory.device_bytes(plan, shape, at(step)) + tables_bytes <= plan.usable_bytes
+            return self.memory.device_bytes(plan, shape, at(step)) + reserved_bytes <= plan.usable_bytes
 
         best = len(steps) - 1 - bisect.bisect_left(range(len(steps) - 1, 0, -1), True, key=fits)
         if (device_bytes := self.memory.device_bytes(plan, shape, at(best))) > plan.usable_bytes and plan.policies:
@@ -265,7 +354,8 @@ class Planner:
     def _candidates(self, workload: Workload, budget_bytes: int) -> Iterator[Plan]:
         step, row, mix = workload.step_tokens, workload.row_tokens, workload.mix
         largest, head_sizes = (16384, [4096, 1024, 256]) if self.hardware.on_gpu else (2048, [256])
-        if 4 * head_sizes[0] * self.costs.vocabulary * (1 if self.fused else 5) < _SMALL_SHARE * budget_bytes:
+        logits_factor = (1 if self.fused else 5) * (3 if self.teacher else 1)
+        if 4 * head_sizes[0] * self.costs.vocabulary * logits_factor < _SMALL_SHARE * budget_bytes:
             del head_sizes[1:]
         least = workload.fixed_batch_tokens or min(step, row * workload.sides)
         high = min(step, max(workload.high_step, least))

@@ -55,6 +55,8 @@ def explain(planner: Planner, plan: Plan, workload: Workload) -> Refusal:
         advice = [_advice(trial, run) for trial in for_a_smaller_store(run)]
         billions = _figure(layout.parameters * hardware.host_bytes / store_bytes / 1e9)
         fixes = [*(each.text for each in advice), f"choose a model of at most {billions}B parameters"]
+        if planner.blueprint.teacher:
+            fixes[-1] = f"choose a smaller student or teacher, whose weights take {_gib(layout.reference_bytes)}"
         return Refusal(f"This model needs {host_shortage(store_bytes)}: {'; or '.join(fixes)}", advice)
     rows = f"Rows of {workload.row_tokens} tokens need"
     if least.disk_bytes > hardware.disk_bytes:

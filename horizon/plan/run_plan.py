@@ -9,6 +9,7 @@ from typing import Any
 from horizon.data.batch import LONG_ROW_TOKENS, Batch
 from horizon.errors import HorizonError
 from horizon.model.blueprint import Blueprint
+from horizon.plan.gpu_state import check_gpu_state
 from horizon.plan.hardware import Hardware
 from horizon.plan.memory import Plan
 from horizon.plan.planner import Planner
@@ -29,6 +30,7 @@ class RunPlan:
 
     def __init__(self, blueprint: Blueprint, hardware: Hardware, workload: Workload) -> None:
         self._blueprint, self.workload, self.planner = blueprint, workload, Planner(blueprint, hardware)
+        check_gpu_state(self.planner)
         self.current = choose_plan(self.planner, workload)
         self._compiled_step_seconds = self.planner.estimate(self.current, workload).time.compute
         self._forward_share = 1.0
@@ -45,7 +47,8 @@ class RunPlan:
                 self.planner, self.current = planner, plan
 
     def record(self) -> dict[str, Any]:
-        return {"plan": asdict(self.current), "workload": asdict(self.workload), "compiled": self.planner.fused}
+        choices = {"compiled": self.planner.fused, "gpu_state": self.planner.gpu_state}
+        return {"plan": asdict(self.current), "workload": asdict(self.workload), **choices}
 
     def resume(self, recorded: dict[str, Any]) -> None:
         """Go on under a checkpoint's plan if it still fits, which keeps a resumed run's rounding the same."""
@@ -55,6 +58,10 @@ class RunPlan:
         # Each wave fills the budget with activations, so it must be this GPU's.
         budget_bytes = min(plan.budget_bytes, self.planner.budget_bytes)
         plan = replace(plan, budget_bytes=budget_bytes, policies=tuple(plan.policies)).placed_as(self.current)
+        if recorded.get("gpu_state") != self.planner.gpu_state:
+            # Its micro-batches and waves stay, and so does its rounding.
+            plan = replace(plan, ahead_units=0, kept_units=0, two_passes=False, policies=(), frozen_first=False)
+            plan = self.planner.with_best_update(plan, self.workload, [plan], pinned=self.current.updates_on_device)
         same = workload == json.loads(json.dumps(asdict(self.workload)))
         same &= recorded.get("compiled", self.planner.fused) == self.planner.fused
         if same and self.planner.allows(plan, self.workload):
@@ -82,10 +89,18 @@ class RunPlan:
         logger.warning("The GPU ran out of memory. Repeating the step, planned for %.1f GiB.", budget_bytes / 2**30)
 
     def forward_plan(self, workload: Workload) -> Plan:
-        """For passes without gradients. The weights that the last step updated ahead are still on the device then."""
-        waiting_bytes = sum(unit.weight_bytes for unit in self.planner.memory.ahead_of(self.current))
-        budget_bytes = int(self._forward_share * (self.current.budget_bytes - waiting_bytes))
-        return self.planner.forward.choose(workload, budget_bytes)
+        """For passes without gradients. Units that the device keeps stay there if the pass fits beside them.
+
+        So do the weights that the last step updated ahead.
+        """
+        forward, memory = self.planner.forward, self.planner.memory
+        waiting_bytes = sum(unit.weight_bytes for unit in memory.ahead_of(self.current))
+        for kept_units in (self.current.kept_units, 0):
+            free_bytes = self.current.budget_bytes - waiting_bytes - memory.copies_bytes[kept_units]
+            plan = forward.choose(workload, int(self._forward_share * free_bytes))
+            if not kept_units or forward.fits(plan, workload):
+                break
+        return replace(plan, kept_units=kept_units)
 
     def forward_schedule(self, workload: Workload, batches: Sequence[Batch], *, least_waves: int = 0) -> Schedule:
         schedule = self.planner.forward.schedule(self.forward_plan(workload), batches, least_waves)

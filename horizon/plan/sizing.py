@@ -34,7 +34,7 @@ def batching_of(
     all_equal = length and isinstance(rows, Rows)
     replaceable = blueprint.skeleton.config.get_text_config()._attn_implementation in ("sdpa", "eager")
     flat = data.collator is None and replaceable and (args.packing or not (same_masks or all_equal)) and may_run_flat()
-    fixed = same_masks or traits.rescales_by_length(config)
+    fixed = same_masks or any(traits.rescales_by_length(each.config) for each in (blueprint, blueprint.teacher) if each)
     # For an untested model with dropout, only the check of flat batches shows that its rows are independent.
     kept = fixed or (random and not (flat or tested)) or (train and traits.drops_layers(config))
     kept = kept or data.collator is not None or (router_loss and bool(length or not flat))

@@ -1,6 +1,6 @@
 """The step-time model: what each lane has to do, and how much of it the others cannot hide."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from horizon.data.batch import LONG_ROW_TOKENS
@@ -21,6 +21,8 @@ _AHEAD_KERNEL_BYTES = 20
 """What updating a parameter ahead moves in the GPU's memory."""
 _AHEAD_LAUNCH_SECONDS = 1e-3
 """Python's time to upload one unit's state and launch its update."""
+_KEPT_KERNEL_BYTES = 26
+"""What updating a parameter that stays on the GPU moves there."""
 _CORE_UPDATES_PER_SECOND = 0.25e9
 _HOST_UPDATES_PER_SECOND = 3.8e9
 """Where the memory of one server socket saturates, whether the CPU optimizer or PCIe draws on it."""
@@ -43,6 +45,23 @@ UNFUSED_SLOWDOWN = 1.35
 """Of a dense block and of the head, when nothing is compiled."""
 _MIXED_ATTENTION_SLOWDOWN = 1.5
 """Of the kernel for rows of unequal length, against cuDNN's for equal ones."""
+
+
+@dataclass(frozen=True)
+class OnDevice:
+    """The units that spare the CPU optimizer or the link some work. See Note [Device cache]."""
+
+    ahead: Sequence[Unit] = ()
+    kept: Collection[Unit] = ()
+    frozen: Collection[str] = ()
+    """Those whose frozen weights stay from step to step."""
+
+    def upload_bytes(self, unit: Unit) -> int:
+        stays = unit.name in self.frozen and unit.weight_bytes > unit.gradient_bytes
+        return 0 if unit in self.kept else unit.gradient_bytes if stays else unit.weight_bytes
+
+
+_NOTHING = OnDevice()
 
 
 @dataclass(frozen=True)
@@ -80,19 +99,22 @@ class TimeModel:
         """Whether recomputation repeats a block's compiled graphs whole, and so can leave nothing out."""
         self._unfused = UNFUSED_SLOWDOWN if hardware.on_gpu and not fused else 1
 
-    def update_seconds(self, plan: Plan, ahead: Sequence[Unit] = ()) -> tuple[float, float]:
+    def update_seconds(self, plan: Plan, on_device: OnDevice = _NOTHING) -> tuple[float, float]:
         """Until the CPU optimizer has written the weights that forward waits for, and until it has finished."""
         machine = self._hardware
         whole = self._layout.state_elements / self.updates_per_second / (_BESIDE_TRANSFERS if machine.on_gpu else 1)
         whole = max(whole, 2 * plan.disk_state_bytes / machine.disk_bytes_per_second)
-        later = whole * sum(unit.gradient_bytes for unit in ahead) / max(self._layout.gradient_bytes, 1)
-        first = (whole - later) * (_FIRST_PASS_SHARE if plan.two_passes else 1)
+        later, spared = (
+            whole * sum(unit.gradient_bytes for unit in units) / max(self._layout.gradient_bytes, 1)
+            for units in (on_device.ahead, on_device.kept)
+        )
+        first = (whole - later - spared) * (_FIRST_PASS_SHARE if plan.two_passes else 1)
         return first, first * (1 + plan.two_passes) + later * _AHEAD_FACTOR
 
     def wave(
-        self, plan: Plan, shape: WaveShape, policies: Sequence[Policy], ahead: Sequence[Unit], mix: Mix | None
+        self, plan: Plan, shape: WaveShape, policies: Sequence[Policy], on_device: OnDevice, mix: Mix | None
     ) -> StepTime:
-        costs, machine, batches = self._costs, self._hardware, shape.batches
+        costs, machine, batches, ahead = self._costs, self._hardware, shape.batches, on_device.ahead
         attended: float = (mix.attended_row if mix else shape.row_tokens) + _ATTENTION_START_TOKENS * machine.on_gpu
         attended *= _MIXED_ATTENTION_SLOWDOWN if mix and machine.on_gpu and attended < LONG_ROW_TOKENS else 1
         attention = shape.tokens * costs.attention_flops(attended) / machine.attention_flops
@@ -103,6 +125,8 @@ class TimeModel:
         ahead_bytes = AHEAD_STATE_BYTES * ahead_elements / max(len(policies), 1)
         compute, wait, forward_pass = _AHEAD_KERNEL_BYTES * ahead_elements / machine.memory_bytes_per_second, 0.0, 0.0
         compute = max(compute, shape.last * len(ahead) * _AHEAD_LAUNCH_SECONDS)
+        kept_bytes = shape.last * _KEPT_KERNEL_BYTES * sum(unit.state_elements for unit in on_device.kept)
+        compute += kept_bytes / machine.memory_bytes_per_second
         for block, policy in zip(costs.blocks, policies, strict=True):
             unit = self._units[block.name]
             slowdown = self._unfused if block.dense else _UNCOMPILED_SLOWDOWN
@@ -120,8 +144,9 @@ class TimeModel:
             spared = block.frozen_flops * seconds_per_flop
             backward = max(2 * (projections + attention) - spared + again + summing, batches * self._launch_seconds)
             stash = layer_input * (policy == "host")
-            forward_link = max(unit.weight_bytes, stash) / machine.link_bytes_per_second
-            backward_bytes = unit.weight_bytes + revisits * unit.gradient_bytes + stash + ahead_bytes
+            upload_bytes, partial = on_device.upload_bytes(unit), revisits and unit not in on_device.kept
+            forward_link = max(upload_bytes, stash) / machine.link_bytes_per_second
+            backward_bytes = upload_bytes + partial * unit.gradient_bytes + stash + ahead_bytes
             compute += forward + backward
             wait += max(0.0, forward_link - forward)
             wait += max(0.0, backward_bytes / machine.link_bytes_per_second - backward)
@@ -132,20 +157,20 @@ class TimeModel:
         compute += (3 - costs.frozen_head) * shape.tokens * costs.head_flops / machine.flops * self._unfused
         compute += traffic / machine.memory_bytes_per_second
         # Nothing hides the embedding's upload at the start, or its drain at the end.
-        drains = shape.last or not plan.hold_gradients
-        wait += (head.weight_bytes + head.gradient_bytes * drains) / machine.link_bytes_per_second
+        drains = (shape.last or not plan.hold_gradients) and head not in on_device.kept
+        wait += (on_device.upload_bytes(head) + head.gradient_bytes * drains) / machine.link_bytes_per_second
         if not shape.first:
             return StepTime(compute, wait)
         # With a ring it is backward that hides the update.
         hiding = compute + wait - forward_pass if plan.gradients == "ring" else forward_pass
         # The rest of the update must end before backward does, which overwrites the gradient that it reads.
-        overrun = self.update_seconds(plan, ahead)[1] - _HIDING_SHARE * (compute + wait)
-        update_wait = max(self.update_wait(plan, hiding, ahead), overrun)
+        overrun = self.update_seconds(plan, on_device)[1] - _HIDING_SHARE * (compute + wait)
+        update_wait = max(self.update_wait(plan, hiding, on_device), overrun)
         return StepTime(compute + _STEP_SECONDS * machine.on_gpu, wait, update_wait)
 
-    def update_wait(self, plan: Plan, forward_seconds: float, ahead: Sequence[Unit] = ()) -> float:
+    def update_wait(self, plan: Plan, forward_seconds: float, on_device: OnDevice = _NOTHING) -> float:
         """Forward cannot start before the embedding is updated, nor end before the last block is."""
-        update = self.update_seconds(plan, ahead)[0]
+        update = self.update_seconds(plan, on_device)[0]
         embedding = update * self._layout.units[1].gradient_bytes / max(self._layout.gradient_bytes, 1)
         on_slow_steps = _SLOW_STEPS * (_SLOW_FACTOR * update - forward_seconds) * self._hardware.on_gpu
-        return max(0.0 if ahead else embedding, update - forward_seconds, on_slow_steps)
+        return max(0.0 if on_device.ahead or on_device.kept else embedding, update - forward_seconds, on_slow_steps)

@@ -89,7 +89,8 @@ def _changed_blueprint(blueprint: Blueprint, args: TrainingArguments, *, rebuild
         frozen = [name for name, parameter in parameters if not parameter.requires_grad]
         # The device and the compiler have been checked already, and their warnings given.
         args = args.model_copy(update={"bf16": args.bf16 or blueprint.bf16, "torch_compile": False})
-        changed = Blueprint(blueprint.config, args, frozen, other_gpu=True)
+        teacher = blueprint.teacher.config if blueprint.teacher else None
+        changed = Blueprint(blueprint.config, args, frozen, other_gpu=True, teacher=teacher)
         changed.fused = blueprint.fused
         return changed
     changed = copy.copy(blueprint)

@@ -1,7 +1,8 @@
 """Which totals and charts a run gets, alone or beside others."""
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -14,6 +15,18 @@ _NOT_CHARTED = frozenset(
     loss grad_norm tokens_per_second learning_rate""".split()  # noqa: SIM905
 )
 """Counters, totals, and what has a chart of its own."""
+_OF_REPLIES = {
+    "reward": "Reward",
+    "frac_reward_zero_std": "Share of groups with equal rewards",
+    "completions/mean_length": "Tokens in a reply",
+    "completions/clipped_ratio": "Share of replies that were cut",
+    "entropy": "Entropy",
+    "kl": "KL from the reference",
+    "clip_ratio/region_mean": "Share of tokens that were clipped",
+    "sampling/sampling_logp_difference/mean": "Gap between sampling's and training's log-probabilities",
+}
+"""The titles of a GRPO run's charts, which come first."""
+_DETAILS_OF_REPLIES = ("completions/", "clip_ratio/", "sampling/", "reward_std")
 
 
 def summary(run: ReportedRun) -> Iterator[tuple[str, str]]:
@@ -21,6 +34,8 @@ def summary(run: ReportedRun) -> Iterator[tuple[str, str]]:
     if type(done := state.get("global_step")) is type(planned := state.get("max_steps")) is int:
         yield "Steps", f"{done:,} of {planned:,}"
     for label, name, reduce, unit in (
+        ("Last reward", "reward", lambda values: values[-1], 1),
+        ("Highest evaluation reward", "eval_reward", np.max, 1),
         ("Last loss", "loss", lambda values: values[-1], 1),
         ("Lowest evaluation loss", "eval_loss", np.min, 1),
         ("Median tokens/s", "tokens_per_second", np.median, 1),
@@ -48,6 +63,7 @@ def charts(run: ReportedRun) -> Iterator[str]:
     def metric(name: str) -> list[Line]:
         return lines({name: "training", f"eval_{name}": "evaluation"})
 
+    yield from (chart(title, metric(name)) for name, title in _reply_titles(series).items())
     yield chart("Loss", metric("loss"))
     yield chart("Gradient norm", lines({"grad_norm": "before clipping"}))
     yield chart("Tokens per second", lines({"tokens_per_second": f"on {run.devices}"}), from_zero=True)
@@ -78,6 +94,10 @@ def compared_charts(runs: Sequence[ReportedRun]) -> Iterator[str]:
             if name in run.series and (unit == 1 or run.series[name][1].any())
         ]
 
+    names = [name for run in runs for name in run.series]
+    for name, title in _reply_titles(names).items():
+        yield chart(title, lines(name))
+        yield chart(f"{title}, in evaluation", lines(f"eval_{name}"))
     yield chart("Loss", lines("loss"))
     yield chart("Evaluation loss", lines("eval_loss"))
     yield chart("Gradient norm", lines("grad_norm"))
@@ -86,14 +106,31 @@ def compared_charts(runs: Sequence[ReportedRun]) -> Iterator[str]:
     yield chart("Host memory, GiB", lines("host_bytes", 2**30), from_zero=True)
     yield chart("GPU memory, GiB", lines("gpu_bytes", 2**30), from_zero=True)
     yield chart("Learning rate", lines("learning_rate"), from_zero=True)
-    others = _other_metrics(name for run in runs for name in run.series)
+    others = _other_metrics(names)
     yield from (chart(name, lines(name)) for name in others[:_MAX_OTHER_CHARTS])
     yield _left_out(others)
 
 
+def _reply_titles(names: Iterable[str]) -> dict[str, str]:
+    """By metric. With several reward functions, each has a chart after that of their sum."""
+    plain = dict.fromkeys(name.removeprefix("eval_") for name in names)
+    if "completions/mean_length" not in plain:
+        return {}
+    each = {name: f"Reward: {match[1]}" for name in plain if (match := re.fullmatch("rewards/(.+)/mean", name))}
+    return {"reward": ""} | dict(list(each.items())[: _MAX_OTHER_CHARTS * (len(each) > 1)]) | _OF_REPLIES
+
+
 def _other_metrics(names: Iterable[str]) -> list[str]:
-    plain = (name for name in dict.fromkeys(names) if not name.endswith(("_seconds", "_bytes")))
+    plain = [name for name in dict.fromkeys(names) if not name.endswith(("_seconds", "_bytes"))]
+    if titled := _reply_titles(plain):
+        plain = [name for name in plain if not _is_of_replies(name.removeprefix("eval_"), titled)]
     return [name for name in plain if name.removeprefix("eval_") not in _NOT_CHARTED]
+
+
+def _is_of_replies(name: str, titled: Mapping[str, str]) -> bool:
+    # The other figures under "rewards/" are DPO's, from a run that is compared with this one.
+    is_detail = name.startswith(_DETAILS_OF_REPLIES) or re.fullmatch("rewards/.+/(mean|std)", name)
+    return name in titled or bool(is_detail)
 
 
 def _left_out(names: Sequence[str]) -> str:

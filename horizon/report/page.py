@@ -80,7 +80,7 @@ def _one_run(run: ReportedRun) -> str:
     return f"""<h1>{text(run.name)}</h1><p>{note}</p>
 <dl>{facts}</dl>
 <main>{"".join(figures.charts(run))}</main>
-{tables.recorded(run)}{tables.resumptions([run])}"""
+{tables.samples(run)}{tables.recorded(run)}{tables.resumptions([run])}"""
 
 
 def _several_runs(runs: Sequence[ReportedRun]) -> str:

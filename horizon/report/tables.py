@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from horizon.report.chart import text
+from horizon.report.chart import number, text
 from horizon.report.figures import summary
 from horizon.report.run import ReportedRun, environment_of
 
@@ -12,12 +12,25 @@ Values = Mapping[str, Any]
 
 _RECIPE, _ENVIRONMENT = "Recipe", "Versions and machine"
 _UNRECORDED = "not recorded"
+_MOST_SAMPLES = 32
 
 
 def recorded(run: ReportedRun) -> str:
     if run.record is None:
         return "<p>The run has no record of its recipe and versions.</p>"
     return _listed(_ENVIRONMENT, run.environment, unfolded=True) + _listed(_RECIPE, run.settings, unfolded=True)
+
+
+def samples(run: ReportedRun) -> str:
+    """The replies that the log holds from its first step with any, and from its last."""
+    log = run.history.state["log_history"] if run.history else []
+    lines = [line for line in log if isinstance(line, dict) and isinstance(line.get("samples"), list)]
+    sections = []
+    for line in lines[:1] + lines[1:][-1:]:
+        listed = [sample for sample in line["samples"][:_MOST_SAMPLES] if isinstance(sample, dict)]
+        tables = (_table([(name, [_sample_value(value)]) for name, value in sample.items()]) for sample in listed)
+        sections.append(_section(f"Replies at step {line.get('step')}", "<br/>".join(tables)))
+    return "".join(sections)
 
 
 def results(runs: Sequence[ReportedRun]) -> str:
@@ -94,6 +107,10 @@ def _shown(value: Any) -> str:
     if isinstance(value, list):
         return ", ".join(map(_shown, value))
     return "unset" if value is None else json.dumps(value) if isinstance(value, bool) else str(value)
+
+
+def _sample_value(value: Any) -> str:
+    return "none" if value is None else number(value) if isinstance(value, float) else str(value)
 
 
 def _listed(title: str, values: Values, *, unfolded: bool = False) -> str:

@@ -133,6 +133,8 @@ class Layout:
 
     def __init__(self, units: Mapping[str, Sequence[TensorSpec]], state_format: StateFormat = EXACT) -> None:
         self.state_format = state_format
+        self.reference_bytes = 0
+        """What a frozen copy of the model takes beside this store, if the run keeps one."""
         self.units: list[Unit] = []
         self.weight_bytes = self.gradient_bytes = self.state_elements = 0
         for name, specs in units.items():
@@ -164,12 +166,19 @@ class Layout:
         """Whether the tensor's fp32 master is kept as its bf16 weight plus a remainder. See master.py."""
         return self.state_format.master_weights and entry.spec.trainable and entry.spec.dtype == torch.bfloat16
 
+    def is_exact(self, entry: Entry) -> bool:
+        """Whether the tensor has AdamW's exact state: an fp32 master and fp32 moments."""
+        has_master = self.is_split(entry) or entry.spec.dtype == torch.float32
+        return has_master and not self.state_format.eight_bit_moments
+
     def is_exact_bf16(self, entry: Entry) -> bool:
-        """Whether the tensor has the state that is the default on a GPU: a split master and fp32 moments."""
-        return self.is_split(entry) and not self.state_format.eight_bit_moments
+        """Whether it has that state and a split master, which is the default on a GPU."""
+        return self.is_exact(entry) and self.is_split(entry)
 
     def with_state(self, state_format: StateFormat) -> "Layout":
-        return Layout({unit.name: [entry.spec for entry in unit.entries] for unit in self.units}, state_format)
+        layout = Layout({unit.name: [entry.spec for entry in unit.entries] for unit in self.units}, state_format)
+        layout.reference_bytes = self.reference_bytes
+        return layout
 
     @property
     def state_kinds(self) -> dict[str, StateKind]:
@@ -190,4 +199,4 @@ class Layout:
 
     @property
     def host_bytes(self) -> int:
-        return self.weight_bytes + self.gradient_bytes + self.state_bytes
+        return self.weight_bytes + self.gradient_bytes + self.state_bytes + self.reference_bytes

@@ -7,6 +7,7 @@ import torch
 
 from horizon.store import master
 from horizon.store.arena import Arena
+from horizon.store.device_cache import DeviceCache
 from horizon.store.layout import SPAN_ELEMENTS, Layout, StateKind, Unit
 
 
@@ -40,17 +41,22 @@ class Store:
         }
         self.steps = {entry.spec.name: 0 for entry in layout.trainable}
         """How many updates each tensor has had. A tensor with no gradient is skipped, so they can differ."""
+        self.device_cache = DeviceCache()
 
     def unit_weights(self, unit: Unit) -> torch.Tensor:
+        self._check_current(unit)
         return self.weight_arena.bytes[unit.weights]
 
     def unit_gradients(self, unit: Unit) -> torch.Tensor:
         return self.gradient_arena.bytes[unit.gradients]
 
     def unit_state(self, unit: Unit) -> dict[str, torch.Tensor]:
-        """The unit's flat state, by kind. If its trainable tensors share a dtype, it lines up with the gradient."""
-        start = unit.trainable[0].state_offset
-        return self._in_arenas(start, start + unit.state_elements, self.layout.state_kinds)
+        """The flat state, by kind, of a unit whose trainable tensors share a dtype. It lines up with the gradient."""
+        self._check_current(unit)
+        first = unit.trainable[0]
+        return self._in_arenas(
+            first.state_offset, first.state_offset + unit.state_elements, self.layout.kinds_of(first)
+        )
 
     def weight(self, name: str) -> torch.Tensor:
         """A view of the tensor as the device reads it."""
@@ -78,8 +84,13 @@ class Store:
     def close(self) -> None:
         """Close any files. The arenas are freed with their last view."""
 
+    def _check_current(self, unit: Unit) -> None:
+        if unit in self.device_cache.kept:
+            raise RuntimeError(f"{unit.name} is used in the store before the device has written it back")
+
     def _select(self, name: str, span: slice, kinds: Collection[str] | None) -> tuple[int, int, dict[str, StateKind]]:
         entry = self.layout.entries[name]
+        self._check_current(self.layout.units[entry.unit_index])
         wanted = {key: kind for key, kind in self.layout.kinds_of(entry).items() if kinds is None or key in kinds}
         return *span.indices(entry.spec.numel)[:2], wanted
 

@@ -5,17 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from horizon.store.device_cache import UnitCopy
 from horizon.store.layout import Unit
-
-
-@dataclass
-class UnitCopy:
-    """A copy on the GPU of all that a unit's update reads."""
-
-    weights: Tensor
-    gradients: Tensor
-    state: list[tuple[slice, dict[str, Tensor]]]
-    """Spans of `Store.unit_state`."""
 
 
 @dataclass
@@ -27,8 +18,8 @@ class StepGradient:
     """The tensors that got a gradient, which is now in the store."""
     held: dict[Unit, Tensor]
     """The gradients that are on the device instead."""
-    copies: dict[Unit, UnitCopy]
-    """The units whose new weights the device computes. See Note [Updating ahead]."""
+    copies: dict[Unit, tuple[UnitCopy, Tensor]]
+    """The units that the device updates, each with its gradient there. See Note [Device cache]."""
 
 
 class PendingUpdate:
@@ -42,9 +33,6 @@ class PendingUpdate:
 
     def last_pass_of(self, unit: Unit) -> Future[None] | None:
         """Resolves once its state is current too, and its gradient has been read for the last time."""
-
-    def take_weights(self, unit: Unit) -> Tensor | None:
-        """The unit's new weights, if the device has them already."""
 
     def step_unit(self, unit: Unit, gradient: Tensor, touched: set[str], norm: float) -> None:
         """Update one unit during backward, from its final `gradient` on the device. `norm` is that of `touched`."""

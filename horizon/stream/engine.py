@@ -19,7 +19,7 @@ from horizon.model.losses import HeadLoss
 from horizon.model.template import Template
 from horizon.model.units import Site
 from horizon.store import PendingUpdate, StepGradient, Store, Unit
-from horizon.stream.ahead import StatePrefetch
+from horizon.stream.copies import UnitCopies
 from horizon.stream.disk_stash import DiskStash
 from horizon.stream.graphs import Graph
 from horizon.stream.schedule import MAX_WAVE_BATCHES, Schedule, Wave
@@ -102,10 +102,15 @@ class _Execution:
         self.template, self.streams, self.transport = engine.template, engine.streams, engine.transport
         self.train, self.transfers = torch.is_grad_enabled(), Transfers(self.streams)
         store, update = engine.store, engine.update
+        store.device_cache.evict(schedule.kept_units, schedule.cached_units)
         self.slots = Slots(self.template, store, self.transfers, update, schedule.cached_units, self.transport)
         self.gradients = self.transport.new_gradients(self.template, store, self.transfers, update)
-        ahead = [self.template.units[name] for name in schedule.ahead_units]
-        self.ahead = StatePrefetch(ahead, store, self.transfers, update)
+        kept, ahead = (
+            [self.template.units[name] for name in names if self.train]
+            for names in (schedule.kept_units, schedule.ahead_units)
+        )
+        self.gradients.held_units.update(kept)
+        self.copies = UnitCopies(kept, ahead, store, self.transfers, update)
         self.losses: list[Tensor] = []
         self.log_probabilities: dict[Task, Tensor] = {}
         self.tasks: list[Task] = []
@@ -123,8 +128,8 @@ class _Execution:
                 if self.train and unit not in retraced:
                     self.gradients.drain(unit, final=True)
                     self.transfers.retire_drains()
-            copies = self.ahead.collect(self.slots, self.gradients)
-            self.slots.release_all()
+            copies = self.copies.collect(self.slots, self.gradients)
+            self.slots.release_all(self.schedule.cached_units if self.schedule.keeps_frozen else ())
             self.transfers.finish_drains()
             if meanwhile:
                 meanwhile()
@@ -225,11 +230,11 @@ class _Execution:
             if whole:
                 self.gradients.prefetch(visit.unit)
             if last_wave:
-                if whole and visit.unit in self.ahead.units:
+                if whole and visit.unit in self.copies.units:
                     self.slots.keep(visit.unit)
                 # The state's uploads are spread over backward, and have all begun one visit before its end. The last
                 # visit is the embedding's, which is too short to overlap a copy.
-                self.ahead.advance(1 - (len(visits) - 1) / max(count - 1, 1))
+                self.copies.advance(1 - (len(visits) - 1) / max(count - 1, 1))
             if visit.site.kind == "block":
                 self.slots.bind(visit.unit)
                 if whole:
@@ -238,7 +243,7 @@ class _Execution:
                 for task, graph in visit.calls:
                     self._retrace(task, graph)
             if whole:
-                self.gradients.drain(visit.unit, final=last_wave, keep=last_wave and visit.unit in self.ahead.units)
+                self.gradients.drain(visit.unit, final=last_wave, keep=last_wave and visit.unit in self.copies.ahead)
             self.transfers.retire_drains()
         if any(task.request for task in self.tasks):
             raise RuntimeError("backward did not retrace the blocks in the reverse order of forward")

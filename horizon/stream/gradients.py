@@ -50,8 +50,10 @@ class Gradients:
         self._drained: set[Unit] = set()
         self._norms: list[Tensor] = []
         self.held: dict[Unit, Tensor] = {}
-        """Rounded gradients that stay on the device. Only `HeldGradients` has any."""
-        self.kept: dict[Unit, Tensor] = {}
+        """Rounded gradients that stay on the device."""
+        self.held_units: set[Unit] = set()
+        """The units whose gradients do. They are rounded just as on their way to the store, to the same bits."""
+        self.copies: dict[Unit, Tensor] = {}
         """Copies of final gradients that were drained."""
         self.touched: set[str] = set()
         """The tensors whose gradient is in the store. The optimizer skips the others."""
@@ -86,7 +88,7 @@ class Gradients:
             self._partials[unit] = self._transfers.upload(f"{unit.name} gradient", self._store.unit_gradients(unit))
 
     def drain(self, unit: Unit, *, final: bool, keep: bool = False) -> None:
-        """Round the unit's sums once and send them on. `keep` leaves a copy in `kept`. See Note [Final gradients]."""
+        """Round the unit's sums once and send them on. `keep` leaves one in `copies`. See Note [Final gradients]."""
         self._may_wait = set()
         summed = [e for e in unit.trainable if e.spec.name in self._sums or e.spec.name in self._waiting]
         sums = {e: (self._sums.pop(e.spec.name, None), self._waiting.pop(e.spec.name, [])) for e in summed}
@@ -99,22 +101,22 @@ class Gradients:
 
         norms: list[Tensor] = []
         if keep:
-            self.kept[unit] = torch.empty_like(buffer)
+            self.copies[unit] = torch.empty_like(buffer)
 
         def round_sums() -> None:
             outs = dict(zip(touched, views(touched, buffer), strict=True))
-            copies = defaultdict(list)
+            casts = defaultdict(list)
             while sums:
                 entry, (total, waiting) = sums.popitem()
                 if (rounded := self._sum(outs[entry], total, waiting, accumulate=entry in earlier)) is not None:
-                    copies[entry.spec.dtype, rounded.dtype].append((outs[entry], rounded))
-            while copies:  # One launch for each pair of dtypes.
-                torch._foreach_copy_(*zip(*copies.popitem()[1], strict=True))  # type: ignore[arg-type]
+                    casts[entry.spec.dtype, rounded.dtype].append((outs[entry], rounded))
+            while casts:  # One launch for each pair of dtypes.
+                torch._foreach_copy_(*zip(*casts.popitem()[1], strict=True))  # type: ignore[arg-type]
             if final:
                 norms.extend(torch._foreach_norm(list(outs.values()), dtype=torch.float32))
                 self._norms += norms
             if keep:
-                self.kept[unit].copy_(buffer)
+                self.copies[unit].copy_(buffer)
 
         self._transfers.streams.compute.submit(f"round {unit.name}", round_sums)
         self._send(unit, buffer, norms, final=final)
@@ -134,12 +136,17 @@ class Gradients:
 
     def _buffer_for(self, unit: Unit) -> Tensor:
         """A device buffer for the unit's rounded gradient. It holds the earlier waves' gradient, if there is one."""
+        if unit in self.held:
+            return self.held.pop(unit)
         self.prefetch(unit)
         partial = self._partials.pop(unit, None)
         return self._transfers.receive(partial) if partial else self._transfers.allocate(unit.gradient_bytes)
 
     def _send(self, unit: Unit, buffer: Tensor, norms: list[Tensor], *, final: bool) -> None:
         """Pass the rounded gradient on. The compute stream is still filling `buffer` and, if `final`, `norms`."""
+        if unit in self.held_units:
+            self.held[unit] = buffer
+            return
         self._transfers.drain(unit.name, buffer, self._store.unit_gradients(unit), self._update.last_pass_of(unit))
         self._drained.add(unit)
 
@@ -149,16 +156,11 @@ class Gradients:
 
 
 class HeldGradients(Gradients):
-    """Gradients that stay on the device until their update, for a store that has no room for them.
+    """Gradients that all stay on the device until their update, for a store that has no room for them."""
 
-    They are rounded just as on their way to the store, so the results are the same to the bit.
-    """
-
-    def _buffer_for(self, unit: Unit) -> Tensor:
-        return self.held.pop(unit) if unit in self.held else self._transfers.allocate(unit.gradient_bytes)
-
-    def _send(self, unit: Unit, buffer: Tensor, norms: list[Tensor], *, final: bool) -> None:
-        self.held[unit] = buffer
+    def __init__(self, template: Template, store: Store, transfers: Transfers, update: PendingUpdate) -> None:
+        super().__init__(template, store, transfers, update)
+        self.held_units.update(store.layout.units)
 
 
 class InBackwardGradients(HeldGradients):

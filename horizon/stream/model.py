@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 
 import torch
 
@@ -14,6 +14,7 @@ from horizon.model.losses import HeadLoss
 from horizon.model.template import Template
 from horizon.store import Store
 from horizon.stream.engine import Engine, StepResult
+from horizon.stream.inference import Inference
 from horizon.stream.schedule import Schedule
 from horizon.stream.streams import Streams
 from horizon.stream.transport import Transport
@@ -73,6 +74,18 @@ class StreamedModel:
         with self._settings_for(schedule, train=True):
             return self.engine.execute(schedule, loss, seed, meanwhile)
 
+    @contextmanager
+    def inference(self, resident_units: frozenset[str]) -> Iterator[Inference]:
+        """For many short passes, between which `resident_units` stay on the device. The store must be current."""
+        self.finish_compiling()
+        self.template.prepare([], None, train=False, compiled=False)
+        with (
+            self._torch_settings(train=False, shapes_vary=True),
+            closing(Inference(self.engine, self.blueprint.text_units, resident_units)) as inference,
+        ):
+            inference.start_uploads()
+            yield inference
+
     def start_compiling(self, sample: Schedule | None) -> None:
         """Compile, on another thread, the graphs for each of the sample's waves."""
         if sample:
@@ -93,16 +106,20 @@ class StreamedModel:
         with self._settings_for(sample, train=True), suppress(torch.OutOfMemoryError):
             warm_up(self.template, sample)
 
+    def _settings_for(self, schedule: Schedule, *, train: bool) -> AbstractContextManager[None]:
+        self.template.prepare(schedule.batches, schedule.mlp_tokens, train=train, compiled=schedule.compiled)
+        shapes_vary = any(batch.shape_varies for batch in schedule.batches) and not schedule.long_rows
+        return self._torch_settings(train=train, shapes_vary=shapes_vary)
+
     @contextmanager
-    def _settings_for(self, schedule: Schedule, *, train: bool) -> Iterator[None]:
+    def _torch_settings(self, *, train: bool, shapes_vary: bool) -> Iterator[None]:
         """Torch's settings belong to the whole process, so they hold only while a pass runs."""
         args, device = self.blueprint.args, self.blueprint.device
-        self.template.prepare(schedule.batches, schedule.mlp_tokens, train=train, compiled=schedule.compiled)
         with ExitStack() as undo, torch.set_grad_enabled(train), torch.autograd.set_multithreading_enabled(False):
             if args.full_determinism:
                 undo.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
                 torch.use_deterministic_algorithms(True)
-            if any(batch.shape_varies for batch in schedule.batches) and not schedule.long_rows:
+            if shapes_vary:
                 # cuDNN's attention is the fastest, but takes about a second to prepare for each new shape.
                 undo.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
                 torch.backends.cuda.enable_cudnn_sdp(False)

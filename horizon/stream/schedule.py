@@ -39,7 +39,11 @@ class Schedule:
     mlp_tokens: int | None = None
     """If set, an MLP works on at most this many tokens at a time."""
     ahead_units: Sequence[str] = ()
-    """Units, in forward order, whose new weights the device computes. See Note [Updating ahead]."""
+    """Units, in forward order, whose new weights the device computes for one visit. See Note [Device cache]."""
+    kept_units: Sequence[str] = ()
+    """Units that stay on the device with their state, and are updated there alone. Any others are written back."""
+    keeps_frozen: bool = False
+    """Whether the frozen weights of `cached_units` also stay for the next step."""
     compiled: bool = True
     """Whether to use compiled kernels, if the model may."""
     long_rows: bool = False

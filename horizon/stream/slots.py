@@ -1,6 +1,6 @@
 """Which units have their weights on the device."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from torch import Tensor
 
@@ -24,8 +24,8 @@ class Slots:
         transport: Transport,
     ) -> None:
         self._template, self._store, self._transfers, self._update = template, store, transfers, update
-        self._transport = transport
-        self._cached = cached_units | {template.resident.name}
+        self._transport, self._cache = transport, store.device_cache
+        self._cached = cached_units | {unit.name for unit in (template.resident, *self._cache.kept)}
         self._slots: dict[Unit, Transfer] = {}
         self._bound: set[Unit] = set()
         self._updated_ahead: set[Unit] = set()
@@ -37,7 +37,7 @@ class Slots:
             if unit.name not in self._cached or unit in self._updated_ahead:
                 self._release(unit)
         for unit in units:
-            if unit not in self._slots and (weights := self._update.take_weights(unit)) is not None:
+            if unit not in self._slots and (weights := self._cache.ahead.pop(unit, None)) is not None:
                 self._slots[unit] = Transfer(weights, finished())  # Filled by the compute stream: no wait.
                 self._updated_ahead.add(unit)
             self._upload(unit)
@@ -68,19 +68,33 @@ class Slots:
             raise RuntimeError(f"backward needs the weights of {unit.name}, which are not bound")
         return self._slots[unit].buffer
 
-    def release_all(self) -> None:
+    def release_all(self, frozen_staying: Collection[str]) -> None:
         for unit in list(self._slots):
-            self._release(unit)
+            if unit.name in frozen_staying and unit.weight_bytes > unit.gradient_bytes and unit not in self._cache.kept:
+                self._cache.frozen[unit] = self.take(unit)
+            else:
+                self._release(unit)
 
     def _upload(self, unit: Unit) -> None:
-        if unit not in self._slots:
-            weights, update = self._store.unit_weights(unit), self._update.update_of(unit)
+        if unit in self._slots:
+            return
+        if unit in self._cache.kept:
+            self._slots[unit] = Transfer(self._cache.kept[unit].weights, finished())
+            return
+        weights, update = self._store.unit_weights(unit), self._update.update_of(unit)
+        if (buffer := self._cache.frozen.pop(unit, None)) is None:
             self._slots[unit] = self._transport.deliver(self._transfers, unit.name, weights, update)
+        elif unit.trainable:
+            self._slots[unit] = self._transfers.upload(unit.name, weights[: unit.gradient_bytes], update, buffer)
+        else:
+            self._slots[unit] = Transfer(buffer, finished())
 
     def _release(self, unit: Unit) -> None:
         self._unbind(unit)
         self._updated_ahead.discard(unit)
-        self._transfers.release(self._slots.pop(unit))
+        slot = self._slots.pop(unit)
+        if unit not in self._cache.kept:
+            self._transfers.release(slot)
 
     def _unbind(self, unit: Unit) -> None:
         if unit in self._bound:

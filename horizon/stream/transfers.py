@@ -60,11 +60,17 @@ class Transfers:
     def allocate(self, size_bytes: int) -> Tensor:
         return torch.empty(size_bytes, dtype=torch.uint8, device=self.streams.device)
 
-    def upload(self, label: str, host: Tensor | DiskRange, update: Mark | None = None) -> Transfer:
-        """Start a copy to the device. See Note [Buffer reuse] and Note [Update before upload]."""
-        buffer = self.allocate(host.nbytes)
+    def upload(
+        self, label: str, host: Tensor | DiskRange, update: Mark | None = None, into: Tensor | None = None
+    ) -> Transfer:
+        """Start a copy to a new buffer, or to the start of `into`.
+
+        See Note [Buffer reuse] and Note [Update before upload].
+        """
+        buffer = self.allocate(host.nbytes) if into is None else into
+        copy = _copy(buffer if into is None else into[: host.nbytes], host)
         after = awaited({Wait.UPLOAD_AFTER_COMPUTE: self.streams.compute.mark(), Wait.UPLOAD_AFTER_UPDATE: update})
-        return self.expect(Transfer(buffer, self.streams.upload.submit(label, _copy(buffer, host), *after), update))
+        return self.expect(Transfer(buffer, self.streams.upload.submit(label, copy, *after), update))
 
     def expect(self, transfer: Transfer) -> Transfer:
         """Track a buffer that another stream is filling, so that `receive` waits for it."""

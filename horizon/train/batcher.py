@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from horizon.data import Step
 from horizon.data.batch import Batch
-from horizon.data.batching import Batching, count_tokens
+from horizon.data.batching import Batching, Group, count_tokens
 from horizon.dp import Ranks
 from horizon.objectives import Totals
 from horizon.train.failures import raise_together
@@ -39,10 +39,14 @@ class Batcher:
         counts = [(len(batch.columns), batch.targets) for batch in batches]
         return Totals(*self._ranks.sum(sum(rows for rows, _ in counts), sum(targets for _, targets in counts)))
 
+    def own_groups(self, step: Step) -> dict[int, Group]:
+        """This rank's share of the step, by each group's place in it."""
+        groups = self.batching.groups(step.micro_batches)
+        return {number: groups[number] for number in self._ranks.partition([count_tokens(rows) for rows in groups])}
+
     def _collate(self, step: Step, max_tokens: int) -> list[Batch]:
-        groups, ranks = self.batching.groups(step.micro_batches), self._ranks
-        own = ranks.partition([count_tokens(rows) for rows in groups])
-        batches = self.batching.batches([groups[number] for number in own], max_tokens)
+        groups, ranks = self.own_groups(step), self._ranks
+        own, batches = list(groups), self.batching.batches(list(groups.values()), max_tokens)
         for index, batch in enumerate(batches):
             batch.number = own[index] if self.batching.micro_batches == "keep" else index * ranks.size + ranks.rank
         return batches

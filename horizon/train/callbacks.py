@@ -4,7 +4,7 @@ import functools
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ from horizon.config.schema import shown
 from horizon.dp import Ranks
 from horizon.errors import UsageError, first_paragraph
 from horizon.train.callback_arguments import CallbackArguments
-from horizon.train.console import Display, show_metrics
+from horizon.train.console import Display, show_metrics, show_samples
 from horizon.train.failures import describe, raise_if_any
 
 logger = logging.getLogger(__name__)
@@ -145,8 +145,13 @@ class Callbacks:
         if name in ("on_step_end", "on_epoch_end", "on_evaluate"):
             self.state.stateful_callbacks = TrainerState(stateful_callbacks=self._stateful()).stateful_callbacks
 
-    def log(self, metrics: Mapping[str, Any]) -> None:
-        self.event("on_log", logs=self._record(metrics))
+    def log(self, metrics: Mapping[str, Any], samples: Sequence[Mapping[str, Any]] = ()) -> None:
+        """`samples` go to the history and the console alone, since integrations take only numbers."""
+        logs = self._record(metrics)
+        if samples:
+            self.state.log_history[-1]["samples"] = list(samples)
+            show_samples(samples)
+        self.event("on_log", logs=logs)
 
     def log_on_this_rank(self, metrics: Mapping[str, Any]) -> None:
         """For a user's own lines, which may come from a callback or from one rank alone."""

@@ -3,6 +3,7 @@
 from typing import Any
 
 from horizon.config import TrainingArguments
+from horizon.config.stages import STAGES
 from horizon.errors import UsageError
 from horizon.train.setup import Setup
 
@@ -13,6 +14,10 @@ _READ_BY_EACH_RUN = frozenset(
         *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps"),
         *("weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
         *("beta", "loss_type", "loss_weights", "label_smoothing"),
+        *("desirable_weight", "undesirable_weight", "cross_entropy_weight"),
+        *("epsilon", "epsilon_high", "scale_rewards", "mask_truncated_completions", "use_bias_correction_kl"),
+        *("temperature", "top_p", "top_k", "num_generations_eval", "log_completions", "num_completions_to_print"),
+        *("generation_batch_size", "steps_per_generation", "num_iterations", "eval_max_new_tokens"),
         *("eval_strategy", "eval_steps", "eval_delay", "eval_on_start", "evals_per_epoch", "saves_per_epoch"),
         *("output_dir", "overwrite_output_dir", "resume_from_checkpoint", "lora_merge"),
         *("save_strategy", "save_steps", "save_total_limit", "save_only_model"),
@@ -27,11 +32,14 @@ def check_changes(built: dict[str, Any], args: TrainingArguments, setup: Setup, 
     free = set(_READ_BY_EACH_RUN)
     if setup.plan.current.gradients != "ring":  # An update in backward cannot clip.
         free.add("max_grad_norm")
-    if not (args.eval_split or any(spec.weight % 1 for spec in args.datasets)):  # Those rows are drawn already.
+    drawn = args.eval_split or any(spec.weight % 1 for spec in args.datasets) or STAGES[args.stage].rows == "labelled"
+    if not drawn:  # Otherwise the seed has chosen or ordered the rows already.
         free.add("data_seed")
         rounds_at_random = args.optim == "adamw_8bit" or not args.offload.master_weights
         if not (loaded and (args.use_peft or rounds_at_random or setup.source.is_random)):
             free.add("seed")
+    if not built["beta"]:  # No reference was planned for.
+        free.remove("beta")
     if not loaded:
         free.add("offload.synchronous")
     before, now = _flat(built), _flat(args.model_dump())

@@ -31,6 +31,7 @@ class Checkpoints:
         self._identity = {"model": model, "data set": setup.data.fingerprint, **settings}
         """What must be the same for a checkpoint to be resumed."""
         _check_adapter_stays(setup, output.path)
+        _check_teacher_stays(setup, output.path)
         self.found = self.agreed(output.find(resume, self._identity))
         self._unproven_step: int | None = None
         """The step of the newest checkpoint, while an older one is kept in case it is ruined."""
@@ -102,6 +103,7 @@ class Checkpoints:
 def _settings_to_keep(setup: Setup) -> dict[str, str]:
     """Those that change what is computed, but need not change the shape of any tensor."""
     settings: dict[str, Any] = {"added_tokens": list(dict.fromkeys(setup.args.added_tokens))}
+    settings["teacher"] = setup.teacher and setup.teacher.source.fingerprint
     if adapters := setup.blueprint.adapters:
         settings |= {
             "lora_alpha": adapters.config.lora_alpha,
@@ -122,6 +124,12 @@ def _check_adapter_stays(setup: Setup, output_dir: Path) -> None:
             f"adapter_name_or_path is a checkpoint in {output_dir}, which the run could delete: choose another "
             f"output_dir, or remove adapter_name_or_path and set resume_from_checkpoint to continue that run"
         )
+
+
+def _check_teacher_stays(setup: Setup, output_dir: Path) -> None:
+    folder = setup.teacher and setup.teacher.source.folder and setup.teacher.source.folder.resolve()
+    if folder and output_dir.resolve() == (folder.parent if folder.name.startswith("checkpoint-") else folder):
+        raise UsageError(f"The teacher is in {output_dir}, where the run could replace it: choose another output_dir")
 
 
 def trainer_state(checkpoint: Checkpoint) -> TrainerState:

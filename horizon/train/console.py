@@ -4,7 +4,7 @@ import logging
 import math
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -17,7 +17,20 @@ logger = logging.getLogger(__name__)
 # Without a terminal, a run that logs rarely still shows that it is alive this often.
 QUIET_SECONDS = 30
 
-_DETAILS = ("_seconds", "_bytes", "_seen")
+_DETAILS = (
+    *("_seconds", "_bytes", "_seen"),
+    *(
+        "/std",
+        "/max",
+        "/min_length",
+        "/max_length",
+        "_terminated_length",
+        "/low_min",
+        "/high_max",
+        "/low_mean",
+        "/high_mean",
+    ),
+)
 """Metrics with these endings go to the history and the integrations. A line has no room for them."""
 
 
@@ -61,6 +74,13 @@ def show_metrics(step: int, max_steps: int, metrics: Mapping[str, Any], suffix: 
     parts = [f"step {step}/{max_steps}"] if max_steps else []
     parts += [f"{name} {_number(value)}" for name, value in metrics.items() if not name.endswith(_DETAILS)]
     logger.info("%s", "  ".join([*parts, suffix]).rstrip())
+
+
+def show_samples(samples: Iterable[Mapping[str, Any]]) -> None:
+    """Texts are quoted and escaped, so that no reply can drive the terminal or pass for a line of Horizon's."""
+    for sample in samples:
+        values = {name: repr(value) if isinstance(value, str) else _number(value) for name, value in sample.items()}
+        logger.info("  %s", "  ".join(f"{repr(name)[1:-1]} {value}" for name, value in values.items()))
 
 
 class Display:

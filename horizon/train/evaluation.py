@@ -43,14 +43,16 @@ def choose_sets(data: Data, eval_dataset: Any) -> dict[str, Rows]:
 
 def check_best_metric(setup: Setup) -> None:
     """Now, rather than at the first evaluation."""
-    losses = [f"eval_{name}_loss" if name else "eval_loss" for name in setup.data.eval_sets or [""]]
-    if (name := best_metric_name(setup.args)) and name not in losses:
-        raise UsageError(f"No evaluation set gives {name}: set metric_for_best_model to {' or '.join(losses)}")
+    kind = "reward" if setup.args.greater_is_better else "loss"
+    known = [f"eval_{name}_{kind}" if name else f"eval_{kind}" for name in setup.data.eval_sets or [""]]
+    if (name := best_metric_name(setup.args)) and name not in known:
+        raise UsageError(f"No evaluation set gives {name}: set metric_for_best_model to {' or '.join(known)}")
 
 
 def evaluate(setup: Setup, model: StreamedModel, rows: Rows) -> dict[str, float]:
     """The loss is the objective's own, or else the mean over all target tokens. It has no router loss."""
-    started, batcher, ranks = time.perf_counter(), setup.batcher_for(rows, train=False), setup.ranks
+    started, rows = time.perf_counter(), setup.objective.rows_to_evaluate(rows)
+    batcher, ranks = setup.batcher_for(rows, train=False), setup.ranks
     workload = workload_of(setup.args, batcher.batching, rows, setup.args.per_device_eval_batch_size)
     loader = Loader(rows, setup.args, ranks.size * _steps_in_a_wave(setup, workload), train=False)
     max_tokens = setup.plan.forward_plan(workload).batch_tokens
@@ -58,7 +60,7 @@ def evaluate(setup: Setup, model: StreamedModel, rows: Rows) -> dict[str, float]
     loss = setup.objective.evaluation_loss(lambda: batcher.totals(batches))
     total, targets, tokens, metrics = 0.0, 0, 0, Counter[str]()
     for step in loader:
-        result = _forward(setup, model, batcher, workload, setup.objective.prepare(step), loss)
+        result = _forward(setup, model, batcher, workload, setup.objective.prepare_evaluation(step), loss)
         metrics.update(ranks.sum_by_name(result.metrics))
         total -= sum(float(scores.sum(dtype=torch.float64)) for scores in result.log_probabilities)
         targets += sum(batch.targets for batch in result.batches)
@@ -69,8 +71,10 @@ def evaluate(setup: Setup, model: StreamedModel, rows: Rows) -> dict[str, float]
     return {"loss": total / max(targets, 1), **own, "runtime": seconds, "tokens_per_second": tokens / seconds}
 
 
-def log_probabilities(setup: Setup, model: StreamedModel, rows: Iterable[Row]) -> Iterator[Any]:
-    """Each row's, on the host, in order."""
+def log_probabilities(
+    setup: Setup, model: StreamedModel, rows: Iterable[Row], loss: HeadLoss | None = None
+) -> Iterator[Any]:
+    """Each row's, on the host, in order. By default they are at temperature 1."""
     args, rows, batcher, usual = setup.args, iter(rows), setup.batcher_for(None, train=False), setup.plan.workload
     size = args.per_device_train_batch_size
     count = size * args.gradient_accumulation_steps * setup.ranks.size * _steps_in_a_wave(setup, usual)
@@ -78,7 +82,7 @@ def log_probabilities(setup: Setup, model: StreamedModel, rows: Iterable[Row]) -
         step = Step([taken[start : start + size] for start in range(0, len(taken), size)], ends_epoch=False)
         kept = batcher.batching.micro_batches != "dissolve"
         workload = workload_for(args, max(map(len, taken)) or usual.row_tokens, size, kept=kept)
-        result = _forward(setup, model, batcher, workload, step, CrossEntropy(1.0))
+        result = _forward(setup, model, batcher, workload, step, loss or CrossEntropy(1.0))
         found: dict[Row, Any] = {}
         for batch, scores in zip(result.batches, result.log_probabilities, strict=True):
             if len(batch.columns) != len(batch.rows):

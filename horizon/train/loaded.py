@@ -1,6 +1,7 @@
 """The parts of a trainer that hold its weights."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 import xxhash
@@ -8,6 +9,8 @@ import xxhash
 from horizon.checkpoint import Checkpoint
 from horizon.dp import Placement
 from horizon.errors import UsageError
+from horizon.generate import Reply, Sampling
+from horizon.generate.generator import Generator
 from horizon.store import Store
 from horizon.store.files import ExportRecord
 from horizon.stream.model import StreamedModel
@@ -23,7 +26,7 @@ class LoadedModel:
     def __init__(self, setup: Setup, checkpoint: Checkpoint | None = None, sample: Schedule | None = None) -> None:
         self._setup, blueprint, ranks, plan = setup, setup.blueprint, setup.ranks, setup.plan.current
         placement = Placement(
-            plan.gradients, bool(plan.ahead_units), plan.disk_state_bytes, setup.args.offload.disk_path
+            plan.gradients, plan.updates_on_device, plan.disk_state_bytes, setup.args.offload.disk_path
         )
         store_bytes = setup.plan.planner.storage.host_bytes(plan.gradients, plan.disk_state_bytes)
         logger.info("Loading the weights into %.1f GiB of host memory.", store_bytes / 2**30)
@@ -35,6 +38,7 @@ class LoadedModel:
         )
         self.optimizer = ranks.new_optimizer(model.store, blueprint.device, placement, setup.args.seed)
         model.engine.update = self.optimizer
+        self.generator = Generator(model, setup.plan.planner.hardware, ranks)
         self.trained = False
         """Whether a run has begun on it, so that it may no longer hold the original model."""
         self.checkpoint: Checkpoint | None = None
@@ -62,6 +66,11 @@ class LoadedModel:
         store = self.store
         path, store.steps = self._setup.ranks.on_each_host(lambda: (found.restore(store).path, store.steps))
         self.checkpoint = found if path == found.path else Checkpoint(path)
+
+    def generate(self, prompts: Sequence[Sequence[int]], sampling: Sampling, seed: Sequence[int]) -> list[Reply]:
+        """Replies from the current weights. Every rank passes all the prompts, and gets all the replies."""
+        self.optimizer.wait()
+        return self.generator.generate(prompts, sampling, seed, self._setup.plan.current.budget_bytes)
 
     def export(self, folder: Path, *, merge: bool) -> ExportRecord:
         """Write the model in its source's form, or only its adapters unless they are to `merge`."""

@@ -26,6 +26,8 @@ _PEAK_FLOPS = {
 """Dense bf16 with fp32 accumulation, by the maker's data sheets. The first name found in the GPU's applies."""
 _METRIC = "metric "
 """The prefix of an objective's own metrics among the sums."""
+_STATISTIC, _STEPS_WITH = "statistic ", "steps with "
+"""Those of its statistics, and of how many steps gave each."""
 
 
 class Metrics:
@@ -44,13 +46,19 @@ class Metrics:
         return {"tally": self.sums, "totals": self.totals}
 
     def add(
-        self, result: StepResult, update_spans: Iterable[Any], seconds: float, *, applied: bool
+        self,
+        result: StepResult,
+        statistics: dict[str, float],
+        update_spans: Iterable[Any],
+        seconds: float,
+        *,
+        applied: bool,
     ) -> tuple[float, int, float]:
         """Count one step, and give its loss, tokens and floating-point operations."""
         lengths = [length for batch in result.batches for length in batch.lengths]
         loss, tokens, squares = self._ranks.sum(result.loss, sum(lengths), sum(length**2 for length in lengths))
         flops, self._gradient_norm = (
-            tokens * self._blueprint.costs.flops_per_token(squares / tokens),
+            tokens * self._blueprint.flops_per_token(squares / tokens),
             result.gradient_norm,
         )
         own = {
@@ -58,6 +66,8 @@ class Metrics:
         }
         sums: dict[str, Any] = {"steps": 1, "seconds": seconds, "tokens": tokens, "flops": flops}
         self.sums.update(sums | ({"loss": loss, **own} if applied else {"skipped": 1}))
+        for name, value in statistics.items():
+            self.sums.update({_STATISTIC + name: value, _STEPS_WITH + name: 1})
         if applied:
             self.totals.update(loss=self.totals["loss"] + loss, steps=self.totals["steps"] + 1)
         self.totals["skips_in_a_row"] = 0 if applied else self.totals["skips_in_a_row"] + 1
@@ -79,10 +89,12 @@ class Metrics:
         applied = sums["steps"] - sums["skipped"]
         waits = {f"{cause}_wait_seconds": sums[f"wait for {cause}"] for cause in ("upload", "update", "drain")}
         times = {"step_seconds": sums["seconds"], "compute_seconds": sums["seconds"] - sum(waits.values()), **waits}
+        statistics = [name.removeprefix(_STATISTIC) for name in sums if name.startswith(_STATISTIC)]
         return {
             "loss": sums["loss"] / applied if applied else math.nan,
             "grad_norm": self._gradient_norm,
             "learning_rate": learning_rate,
+            **{name: sums[_STATISTIC + name] / sums[_STEPS_WITH + name] for name in statistics},
             **{name.removeprefix(_METRIC): sums[name] / applied for name in sums if name.startswith(_METRIC)},
             "tokens_per_second": sums["tokens"] / sums["seconds"],
             **({"mfu": sums["flops"] / sums["seconds"] / self._peak_flops} if self._peak_flops else {}),

@@ -29,7 +29,12 @@ logger = logging.getLogger(__name__)
 _PACKAGES = ("peft", "tokenizers", "datasets", "safetensors", "triton", "torchao")
 _MOST_STARTS = 100
 """A job that is often preempted keeps its first start and its latest, so that the file stays a recipe's size."""
-_REPLACED_KEYS = {"train_dataset": "datasets", "eval_dataset": "eval_datasets"}
+_REPLACED_KEYS = {
+    "train_dataset": "datasets",
+    "eval_dataset": "eval_datasets",
+    "reward_funcs": "reward_funcs",
+    "teacher_model": "teacher_model_name_or_path",
+}
 
 
 class Recorder:
@@ -105,6 +110,7 @@ class Recorder:
             "kernels": "compiled" if setup.plan.planner.fused else "uncompiled",
             "model_commit": folder.name if folder and folder.parent.name == "snapshots" else None,
             "model_fingerprint": setup.source.fingerprint,
+            "teacher_fingerprint": setup.teacher and setup.teacher.source.fingerprint,
             "data_fingerprint": setup.data.fingerprint,
             "from_python": self._objects or None,
             "versions": {name: version for name, version in versions.items() if version},
@@ -114,6 +120,8 @@ class Recorder:
 
 def _name_of(value: Any) -> str:
     """Not its `repr`, which may hold anything."""
+    if isinstance(value, list) and value and all(map(callable, value)):
+        return ", ".join(map(_name_of, value))
     return value.__name__ if isinstance(value, type | FunctionType) else type(value).__name__
 
 

@@ -142,7 +142,8 @@ class Run:
     def _count_step(self, result: StepResult, *, applied: bool) -> None:
         state, optimizer, watch = self._state, self.loaded.optimizer, self.watch
         seconds = time.perf_counter() - self._step_started_seconds
-        loss, tokens, flops = self.metrics.add(result, optimizer.take_spans(), seconds, applied=applied)
+        statistics = self.setup.objective.step_statistics()
+        loss, tokens, flops = self.metrics.add(result, statistics, optimizer.take_spans(), seconds, applied=applied)
         state.global_step, state.epoch = state.global_step + 1, self.loader.epoch
         state.num_input_tokens_seen += tokens
         state.total_flos += flops
@@ -237,11 +238,13 @@ class Run:
         callbacks, state, args = self.callbacks, self._state, self.setup.args
         if callbacks.control.should_log and self.metrics.sums:
             seen = {"num_input_tokens_seen": state.num_input_tokens_seen}
-            callbacks.log(self.metrics.take(self._last_rate) | self.setup.plan.predictions() | seen)
+            line = self.metrics.take(self._last_rate) | self.setup.plan.predictions() | seen
+            callbacks.log(line, self.setup.objective.step_samples())
         if callbacks.control.should_evaluate:
-            loss = self.evaluate().get(best_metric_name(args) or "", math.inf)
-            if loss < (math.inf if state.best_metric is None else state.best_metric):
-                state.best_metric, state.best_global_step = loss, state.global_step
+            sign = -1 if args.greater_is_better else 1
+            value = self.evaluate().get(best_metric_name(args) or "", math.nan)
+            if sign * value < (math.inf if state.best_metric is None else sign * state.best_metric):
+                state.best_metric, state.best_global_step = value, state.global_step
                 # Even between the usual saves, or the best model would be one that no checkpoint holds.
                 callbacks.control.should_save |= args.save_strategy != "no"
 

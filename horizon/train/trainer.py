@@ -7,11 +7,12 @@ leaves the GPU idle for most of a second. So a GPU run freezes those objects, at
 
 import functools
 import gc
+import itertools
 import logging
 import os
 import signal
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -23,13 +24,18 @@ from transformers.trainer_utils import TrainOutput
 
 from horizon.checkpoint import Checkpoint, OutputDir, Resume
 from horizon.checkpoint.source import Source
+from horizon.checkpoint.teacher import teacher_source
 from horizon.config import TrainingArguments
 from horizon.config.arguments import documents_per_row, hub_settings, settle_intervals
-from horizon.data import Loader, Row, prepare
+from horizon.data import Loader, Row, prepare, training_loader
 from horizon.dp import join
 from horizon.errors import UsageError
+from horizon.generate import Reply, Sampling
+from horizon.generate.limits import check_request
+from horizon.generate.sampling import seed_of
+from horizon.generate.text import is_chat, listed_prompts
 from horizon.model.blueprint import Blueprint
-from horizon.objectives import ComputeLoss, objective_for
+from horizon.objectives import ComputeLoss, RolloutFunction, objective_for
 from horizon.train import evaluation, final_model, hub
 from horizon.train.callbacks import Callbacks, check_report_to
 from horizon.train.changed_arguments import check_changes
@@ -41,7 +47,9 @@ from horizon.train.learning_rate import LearningRate
 from horizon.train.loaded import LoadedModel
 from horizon.train.loop import train_steps
 from horizon.train.metrics import Metrics
+from horizon.train.models import TrainerModels
 from horizon.train.recording import Recorder
+from horizon.train.reply_metrics import ComputeMetrics, ReplyMetrics, check_compute_metrics
 from horizon.train.run import Run
 from horizon.train.setup import Setup
 from horizon.train.signals import StopRequests
@@ -61,6 +69,9 @@ class Trainer:
     checks everything that can be checked without weights. Those in files load when they are first needed.
 
     `compute_loss(log_probabilities, columns, totals)` gives one row's share of the loss: see docs/custom-losses.md.
+    `reward_funcs` and `rollout_func` are TRL's, for `stage: grpo`: see docs/grpo.md. `compute_metrics` scores replies
+    that are generated during evaluation: see docs/python.md. `teacher_model` takes the forms that `model` does, in
+    place of `args.teacher_model_name_or_path`: see docs/distillation.md.
 
     With `args.num_processes` this process is rank 0 and starts the others. Under torchrun, all make the same calls.
     """
@@ -76,12 +87,17 @@ class Trainer:
         data_collator: Any = None,
         callbacks: Iterable[Any] | None = None,
         compute_loss: ComputeLoss | None = None,
+        compute_metrics: ComputeMetrics | None = None,
+        reward_funcs: Any = None,
+        rollout_func: RolloutFunction | None = None,
+        teacher_model: str | os.PathLike | PreTrainedModel | PreTrainedConfig | None = None,
     ) -> None:
         setup_logging()
         # transformers' trainer never cuts a row.
         arguments = GivenArguments(TrainingArguments() if args is None else args, model, {"max_length": None})
         given = {"train_dataset": train_dataset, "eval_dataset": eval_dataset, "data_collator": data_collator}
-        self._build(model, arguments, given, processing_class, callbacks, compute_loss)
+        functions = {"compute_loss": compute_loss, "reward_funcs": reward_funcs, "rollout_func": rollout_func}
+        self._build(model, arguments, given, processing_class, callbacks, compute_metrics, teacher_model, **functions)
 
     def _build(
         self,
@@ -90,36 +106,58 @@ class Trainer:
         given: dict[str, Any],
         processing_class: Any,
         callbacks: Iterable[Any] | None,
-        compute_loss: ComputeLoss | None = None,
+        compute_metrics: ComputeMetrics | None,
+        teacher_model: Any = None,
+        **for_objective: Any,
     ) -> None:
         """The rest of the constructor, which TRL's names share. `given` has the data sets and the collator."""
         self._given_arguments = arguments
         self.args = args = arguments.args
         if (model := args.model_name_or_path if model is None else model) is None:
             raise UsageError("There is no model: pass one, or set model_name_or_path")
-        if compute_loss is not None and not callable(compute_loss):
-            raise UsageError("compute_loss cannot be called: pass a function of (log_probabilities, columns, totals)")
+        self._models = models = TrainerModels(self)
+        objective = objective_for(args, models, **for_objective)
+        functions = for_objective | {"compute_metrics": compute_metrics}
+        if compute_metrics is not None:
+            check_compute_metrics(compute_metrics)
         check_report_to(args)
-        source = Source(model, args, processing_class)
+        source, teacher = Source(model, args, processing_class), teacher_source(args, teacher_model)
         # Followers need no weights, which reach them through the store.
-        shared = {"model": model if source.folder else source.config, "args": args, "compute_loss": compute_loss}
+        shared = {"model": model if source.folder else source.config, "args": args, **functions}
+        if teacher:
+            shared["teacher_model"] = teacher_model if teacher.folder else teacher.config
         self._ranks = ranks = join(args, _FOLLOWER, lambda: shared | given | {"processing_class": source.processor})
         self._leave_ranks = weakref.finalize(self, ranks.close)
         self._loaded: LoadedModel | None = None
+        self._unseeded_calls = itertools.count()
         try:
             with ranks.supervised():
                 source.frozen = ranks.on_main(lambda: source.frozen)
-                blueprint, self.processing_class = Blueprint(source.config, args, source.frozen), source.processor
-                data = prepare(args, source.processor, source.config, **given, custom_loss=compute_loss is not None)
-                self._setup = setup = Setup(source, blueprint, data, objective_for(args, compute_loss), ranks)
+                blueprint = Blueprint(source.config, args, source.frozen, teacher=teacher.config if teacher else None)
+                self.processing_class = source.processor
+                reads_columns = any(function is not None for function in functions.values())
+                generates = compute_metrics is not None
+                data = prepare(
+                    args,
+                    source.processor,
+                    source.config,
+                    **given,
+                    custom_loss=reads_columns,
+                    generates_replies=generates,
+                )
+                self._setup = setup = Setup(source, blueprint, data, objective, ranks, teacher)
+                self._reply_metrics = compute_metrics and ReplyMetrics(compute_metrics, setup, models)
                 self._args_as_built = args.model_dump()
-                objects = given | {"processing_class": processing_class, "compute_loss": compute_loss}
+                objects = given | {"processing_class": processing_class, "teacher_model": teacher_model} | functions
                 self._recorder = Recorder(setup, model, **objects)
                 for rows in data.eval_sets.values():
                     evaluation.warn_if_too_large(setup, rows)
                 if any(ranks.gather(isinstance(model, PreTrainedModel))):
                     self._load()
+                    models.load_reference()
                     source.release_model(blueprint.layout)
+                if teacher and any(ranks.gather(isinstance(teacher_model, PreTrainedModel))):
+                    models.load_teacher()
                 self._callbacks = Callbacks(args, blueprint.skeleton, source.processor, callbacks, ranks)
         except BaseException:
             self.close()
@@ -137,7 +175,7 @@ class Trainer:
             raise UsageError("There is nothing to train on: pass train_dataset, or set datasets")
         self._check_open()
         resume = args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
-        loader = Loader(setup.data.train, args, ranks.size)
+        loader = training_loader(setup.data.train, args, ranks.size)
         self._call_on_followers("train", resume)
         with ranks.supervised(), ExitStack() as cleanup:
             run = self._start_run(loader, resume, cleanup)
@@ -170,6 +208,29 @@ class Trainer:
             )
             dropped = torch.zeros(0) if documents_per_row(self.args) == 1 else (torch.zeros(0), torch.zeros(0))
             return [dropped if row is None else next(scores) for row in encoded]
+
+    def generate(
+        self,
+        prompts: Iterable[Any],
+        max_new_tokens: int = 256,
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        top_k: int = 0,
+        seed: int | None = None,
+        stop_tokens: Iterable[int | str] | None = None,
+    ) -> list[Reply]:
+        """A reply from the current weights to each prompt, which is a string, a chat or a list of ids.
+
+        Temperature 0 is greedy. Without a `seed`, each call draws anew, in a sequence that follows from `args.seed`.
+        """
+        text, prompts = self._setup.text, listed_prompts(prompts)
+        ids, stop_ids = text.encode_all(prompts), text.stop_ids(stop_tokens, chats=any(map(is_chat, prompts)))
+        sampling = Sampling(max_new_tokens, temperature, top_p, top_k, stop_ids)
+        check_request(self._setup.blueprint, ids, sampling)  # Now, since a failure among the ranks would end them.
+        seeds = (self.args.seed, self.state.global_step, next(self._unseeded_calls)) if seed is None else seed_of(seed)
+        self._check_open()
+        self._call_on_followers("_generate", ids, sampling, seeds)
+        return [text.with_text(reply, stop_ids) for reply in self._generate(ids, sampling, seeds)]
 
     def save_model(self, output_dir: str | os.PathLike | None = None) -> None:
         """Write the model in its source's form, or the adapter, with its tokenizer, for `from_pretrained` to load."""
@@ -215,7 +276,12 @@ class Trainer:
     def close(self) -> None:
         """Free the host and GPU memory now, and end any other ranks. Whatever was not saved is gone."""
         self._unload()
+        self._models.close()
         self._leave_ranks()
+
+    def _generate(self, prompts: list[list[int]], sampling: Sampling, seed: Sequence[int]) -> list[Reply]:
+        with self._ranks.supervised():
+            return self._load().generate(prompts, sampling, seed)
 
     def _save_model(self, output_dir: str | os.PathLike | None) -> Path:
         self._given_arguments.carry_changes(self.args)
@@ -289,6 +355,8 @@ class Trainer:
         restored = checkpoints.agreed(checkpoints.found and loaded.checkpoint)
         if restored:
             loader.load_state_dict(restored.run_state["data"])
+            if restored is not checkpoints.found:  # That one proved damaged.
+                setup.objective.load(restored.path)
             setup.plan.resume(restored.run_state["planner"])
             logger.info("Resuming from %s.", restored.path)
             if restored.step >= learning_rate.max_steps:
@@ -319,6 +387,8 @@ class Trainer:
         # Before restoring, so that evaluation rows which the checkpoint has not met still get the original model.
         for rows in setup.data.sets:
             setup.objective.before_rows(rows, self._score_with_original_model)
+        self._models.load_reference()
+        self._models.load_teacher()
         sample = setup.sample_schedule()
         if self._loaded:
             self._loaded.model.start_compiling(sample)
@@ -359,7 +429,7 @@ class Trainer:
     def _score_with_original_model(self, rows: Iterable[Row]) -> Iterator[Any]:
         if self._loaded and self._loaded.trained:
             raise UsageError(
-                "These pairs have no reference log-probabilities, and training has replaced the original model: "
+                "These rows have no reference log-probabilities, and training has replaced the original model: "
                 "give them to the Trainer as eval_dataset, or evaluate them once before train()"
             )
         return evaluation.log_probabilities(self._setup, self._load().model, rows)
@@ -370,6 +440,8 @@ class Trainer:
             setup.objective.before_rows(rows, self._score_with_original_model)
             prefix = f"{metric_key_prefix}_{name}" if name else metric_key_prefix
             results = evaluation.evaluate(setup, self._load().model, rows)
+            if self._reply_metrics:
+                results |= self._reply_metrics(rows, results)
             self._callbacks.log(results := {f"{prefix}_{key}": value for key, value in results.items()})
             metrics |= results
         # Once for all sets, so that early stopping finds its metric whichever set it belongs to.
@@ -377,6 +449,7 @@ class Trainer:
         return metrics
 
     def _call_on_followers(self, method: str, *arguments: Any) -> None:
+        self._models.check_ranks_together(method)
         self._ranks.call_on_followers("_update_args", self.args)
         self._ranks.call_on_followers(method, *arguments)
 

@@ -28,7 +28,7 @@ def test_the_three_runs_differ_only_in_the_compile_cache(tmp_path, monkeypatch, 
             seconds += 2 + sum(5 for cache in caches if not cache.exists())
             for cache in caches:
                 cache.mkdir(parents=True, exist_ok=True)
-        row = {"first_step_seconds": seconds, "construction_seconds": 1, "step_seconds": [1]}
+        row = {"first_step_seconds": seconds, "construction_seconds": 1, "step_seconds": [1], "compile_seconds": {}}
         return dict.fromkeys(startup._SHARED_COLUMNS) | row | {"compilations": [{"frames": 0, "graphs": 0}]}, None
 
     monkeypatch.setattr(throughput, "run_job", run_job)

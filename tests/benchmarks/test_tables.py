@@ -49,11 +49,14 @@ def test_the_lora_table_gives_horizons_speed_against_trls(monkeypatch):
 
 
 def test_the_readme_repeats_the_measured_headlines():
-    rates = {name: row["tokens_per_second"] for name, row in tables.side_by_side(*tables.HEADLINE).items()}
-    deepspeed = max(rates[name] for name in ("reflow", "zero2", "zero3"))
+    rates, equal = (
+        {name: row["tokens_per_second"] for name, row in tables.side_by_side(*workload).items()}
+        for workload in (tables.HEADLINE, ("qwen3-4b", 65536))
+    )
+    assert equal["reflow"] > max(equal["zero2"], equal["zero3"])
     exact_8b = next(row for row in tables.results("capacity") if row["model"] == "qwen3-8b")
     readme = (tables.ROOT / "README.md").read_text()
     assert f"{rates['horizon'] / rates['resident']:.2f} of the speed" in readme
-    assert f"{rates['horizon'] / deepspeed:.2f} times" in readme
-    assert f"{rates['horizon-24gib'] / deepspeed:.2f} times" in readme
+    assert f"{rates['horizon'] / rates['reflow']:.2f} times" in readme
+    assert f"{equal['horizon-24gib'] / equal['reflow']:.2f} times" in readme
     assert f"{exact_8b['mfu']:.0%} MFU" in readme

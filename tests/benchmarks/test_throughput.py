@@ -40,6 +40,9 @@ def row(system, tokens_per_second=100.0, **changes):
         ("qwen3-14b", 14.77, 13.99),
         ("qwen3-32b", 32.76, 31.98),
         ("olmoe-7b", 6.92, 1.18),
+        ("qwen3-30b-a3b", 30.53, 3.04),
+        ("gpt-oss-20b", 20.91, 3.61),
+        ("gemma3-4b", 3.88, 3.88),
     ],
 )
 def test_shapes_have_the_sizes_of_the_real_models(name, billions, active_billions):
@@ -57,6 +60,14 @@ def test_operations_agree_with_torchs_count():
     # Eager attention also computes the masked half, as if a row were twice as long.
     expected = operations_per_token(config, count_parameters(config)[1], 2 * 512)
     assert counter.get_total_flops() / 512 == pytest.approx(expected, rel=0.002)
+
+
+@pytest.mark.parametrize(("name", "full_layers", "windowed_layers"), [("qwen3.5-4b", 3, 0), ("gemma3-4b", 2, 10)])
+def test_a_layer_counts_only_the_keys_that_it_attends_to(name, full_layers, windowed_layers):
+    config, seen = model_config(name, layers=12), torch.ones(4096, 4096, dtype=torch.bool).tril()
+    keys = (full_layers * seen.sum() + windowed_layers * seen.triu(-1023).sum()).item() / 4096
+    expected = 12 * config.num_attention_heads * 256 * keys
+    assert operations_per_token(config, 0, 4096) == pytest.approx(expected, rel=1e-3)
 
 
 def test_chat_rows_have_the_stated_lengths_and_fill_every_step():

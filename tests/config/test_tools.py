@@ -242,7 +242,7 @@ def test_what_changes_the_result_is_warned_of(read, text, warning):
         (FACTORY + "use_galore: true\ngalore_rank: 8", "GaLore"),
         (FACTORY + "adapter_name_or_path: a\nadapter_folder: b", "subfolder"),
         (LORA + "lora_rank_pattern: {q_proj: 4}", "a rank or an alpha for each module"),
-        (FACTORY + "stage: kto", "KTO"),
+        (FACTORY + "stage: ppo", "PPO"),
         (FACTORY + "stage: dpo\npref_loss: simpo", "simpo"),
         (FACTORY + "finetuning_type: oft\nlora_alpha: 8", "OFT"),
         ("dataset_name: a\nbeta: 0.05\noutput_dir: zephyr-orpo", "ORPO"),

@@ -30,6 +30,12 @@ EXPERTS = {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_i
 TOWER = {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "num_heads": 16, "out_hidden_size": 3584}
 # The type, the settings, and billions of parameters.
 MODELS = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": (
+        "llama",
+        sizes(576, 1536, 30, 9, 3, 49152, tie_word_embeddings=True),
+        0.135,
+    ),
+    "Qwen/Qwen3-4B": ("qwen3", sizes(2560, 9728, 36, 32, 8, 151936, head_dim=128, tie_word_embeddings=True), 4.02),
     "Qwen/Qwen3-8B": ("qwen3", sizes(4096, 12288, 36, 32, 8, 151936), 8.2),
     "Qwen/Qwen3-14B": ("qwen3", sizes(5120, 17408, 40, 40, 8, 151936), 14.8),
     "Qwen/Qwen3-32B": ("qwen3", sizes(5120, 25600, 64, 64, 8, 151936), 32.8),
@@ -53,6 +59,10 @@ def plan(monkeypatch, tmp_path):
         model_type, settings, billions = MODELS[args.model_name_or_path]
         AutoConfig.for_model(model_type, **settings, dtype="bfloat16").save_pretrained(tmp_path)
         args.model_name_or_path = str(tmp_path)
+        if args.teacher_model_name_or_path:
+            model_type, settings, _ = MODELS[args.teacher_model_name_or_path]
+            AutoConfig.for_model(model_type, **settings, dtype="bfloat16").save_pretrained(tmp_path / "teacher")
+            args.teacher_model_name_or_path = str(tmp_path / "teacher")
         report = forecast(args, cores=16)
         assert report["parameters"] / 1e9 == pytest.approx(billions, rel=0.01)
         return report
@@ -65,6 +75,8 @@ def test_the_recipe_fits(plan, name):
     report = plan(name)
     assert report["fits"], report["refusal"]
     assert bool(report["scratch_disk_bytes"]) == (name == "qwen3-32b")
+    if name == "qwen3-4b-distill":
+        assert report["host_bytes"] > 14 * 4.02e9 + 2 * 14.7e9 and not report["step_seconds"]["update_wait"]
 
 
 def test_with_clipping_32b_holds_its_gradient_on_the_gpu(plan):

@@ -77,33 +77,66 @@ def test_two_passes_give_the_same_bits(monkeypatch):
     assert all(torch.equal(states[0], state) for state in states)
 
 
-def test_the_device_works_out_the_same_weights_as_the_cpu(device):
-    """Over pieces that cut through tensors, with a tensor that is frozen and one that is mostly skipped."""
+def mixed_unit(dtype):
+    """A store of one unit, with a tensor that is frozen and one that is mostly skipped."""
     specs = [
-        TensorSpec("matrix", (301, 1001), torch.bfloat16, True, decays=True),
-        TensorSpec("frozen", (70,), torch.bfloat16, False),
-        TensorSpec("rare", (9,), torch.bfloat16, True),
-        TensorSpec("bias", (5000,), torch.bfloat16, True),
+        TensorSpec("matrix", (301, 1001), dtype, True, decays=True),
+        TensorSpec("frozen", (70,), dtype, False),
+        TensorSpec("rare", (9,), dtype, True),
+        TensorSpec("bias", (5000,), dtype, True),
     ]
     store, generator = Store(Layout({"unit": specs})), torch.Generator().manual_seed(0)
-    cpu_optimizer, unit = Optimizer(store, cores=2), store.layout.units[0]
     for spec in specs:
         store.write(spec.name, torch.randn(spec.shape, generator=generator) * 0.02)
+    return store, store.layout.units[0]
+
+
+def steps_of_all_magnitudes(store):
+    """Fills in each step's gradient, and gives the arguments of `Optimizer.submit`."""
+    generator = torch.Generator().manual_seed(1)
     for step in range(8):
         for name in store.steps:
             scales = 10 ** (-25 * torch.rand(store.gradient(name).shape, generator=generator))
             store.gradient(name).copy_(torch.randn(scales.shape, generator=generator) * scales)
-        before, gradients = (t.to(device, copy=True) for t in (store.unit_weights(unit), store.unit_gradients(unit)))
-        spans = [slice(start, start + 76_032) for start in range(0, unit.state_elements, 76_032)]
-        state = [(s, {k: v[s].to(device, copy=True) for k, v in store.unit_state(unit).items()}) for s in spans]
-        touched = {"matrix", "bias", "rare"} if step % 3 == 2 else {"matrix", "bias"}
-        cpu_optimizer.submit(
-            touched, 3.0 * (step % 2), SETTINGS, None, {unit: UnitCopy(before.clone(), gradients, state)}
-        )
-        ahead = cpu_optimizer.take_weights(unit)
-        cpu_optimizer.wait()
-        assert torch.equal(ahead.cpu(), store.unit_weights(unit)) and not torch.equal(ahead, before)
-    cpu_optimizer.close()
+        yield {"matrix", "bias", "rare"} if step % 3 == 2 else {"matrix", "bias"}, 3.0 * (step % 2), SETTINGS
+
+
+def copy_in_pieces(store, unit, device):
+    """The pieces cut through tensors."""
+    spans = [slice(start, start + 76_032) for start in range(0, unit.state_elements, 76_032)]
+    state = [(s, {k: v[s].to(device, copy=True) for k, v in store.unit_state(unit).items()}) for s in spans]
+    return UnitCopy(store.unit_weights(unit).to(device, copy=True), state)
+
+
+def test_the_device_works_out_the_same_weights_as_the_cpu(device):
+    store, unit = mixed_unit(torch.bfloat16)
+    with closing(Optimizer(store, cores=2)) as optimizer:
+        for step in steps_of_all_magnitudes(store):
+            before, gradient = store.unit_weights(unit).clone(), store.unit_gradients(unit).to(device, copy=True)
+            optimizer.submit(*step, None, {unit: (copy_in_pieces(store, unit, device), gradient)})
+            ahead = store.device_cache.ahead[unit].cpu()
+            optimizer.wait()
+            assert torch.equal(ahead, store.unit_weights(unit)) and not torch.equal(ahead, before)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_kept_unit_is_written_back_with_the_bits_of_the_cpus_update(device, dtype):
+    (store, unit), (plain, plain_unit) = mixed_unit(dtype), mixed_unit(dtype)
+    copy, in_store = copy_in_pieces(store, unit, device), store.unit_state(unit)
+    copy.homes = [(in_store[kind][span], part) for span, piece in copy.state for kind, part in piece.items()]
+    copy.homes.append((store.unit_weights(unit), copy.weights))
+    with closing(Optimizer(store, cores=2)) as optimizer, closing(Optimizer(plain, cores=2)) as plain_optimizer:
+        for step in steps_of_all_magnitudes(plain):
+            optimizer.submit(*step, None, {unit: (copy, plain.unit_gradients(plain_unit).to(device, copy=True))})
+            plain_optimizer.submit(*step)
+            plain_optimizer.wait()
+        assert not store.state_arenas["exp_avg"].bytes.any()
+        with pytest.raises(RuntimeError, match="before the device has written it back"):
+            store.master("matrix")
+        optimizer.wait()
+    for name, arena in store.state_arenas.items():
+        assert torch.equal(arena.bytes, plain.state_arenas[name].bytes), name
+    assert torch.equal(store.weight_arena.bytes, plain.weight_arena.bytes)
 
 
 def test_small_updates_are_not_lost_in_bf16():

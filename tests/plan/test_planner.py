@@ -12,12 +12,15 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.shapes import model_config
 from horizon import Trainer, TrainingArguments, UsageError, cli
 from horizon.model.blueprint import Blueprint
+from horizon.optim import Hyperparameters
 from horizon.optim import device as device_update
 from horizon.plan import Hardware, Planner, Workload
+from horizon.plan.gpu_state import speed_up
 from horizon.plan.hardware import GIB
 from horizon.plan.memory import WaveShape
 from horizon.plan.planner import MOST_ROUNDED_WAVES
 from horizon.plan.refusal import choose_plan
+from horizon.plan.timing import OnDevice
 from tests.engine_helpers import batch_of, rig_of, schedule_of
 from tests.helpers import random_rows, relative_error, tiny_config, tiny_model
 
@@ -109,6 +112,53 @@ def test_the_memory_formula_bounds_a_real_step(activations):
     assert 0.4 < memory.peak_bytes / planner.estimate(plan, workload).device_bytes < 1
 
 
+@pytest.mark.parametrize(("waves", "hold"), [(1, False), (2, False), (2, True)])
+def test_the_memory_formula_bounds_steps_with_kept_units(waves, hold):
+    model = tiny_model("qwen3", hidden_size=256, intermediate_size=1024, head_dim=16, num_hidden_layers=8)
+    batches, workload = [batch_of(random_rows(1, seed, 16, 16)) for seed in range(waves)], Workload(16 * waves, 16, 16)
+    with rig_of(model, bf16=True, offload={"gpu_state": "auto", "synchronous": True}) as rig:
+        planner = Planner(rig.blueprint, Hardware(GIB, 8 * GIB, 2, on_gpu=False))
+        choices = {"first_wave_tokens": 16, "wave_tokens": 16, "hold_gradients": hold}
+        plan = dataclasses.replace(choose_plan(planner, workload), **choices)
+        with PeakMemory() as memory:
+            for _ in range(2):
+                result = rig.step(planner.schedule(plan, batches), 1.0, train=True)
+                rig.optimizer.step(result, Hyperparameters(1e-3, 0.9, 0.99, 1e-8, 0, 1))
+    assert plan.kept_units == 9 and 0.85 < memory.peak_bytes / planner.estimate(plan, workload).device_bytes < 1
+
+
+def test_no_update_is_split_for_a_step_that_waits_for_all_of_it():
+    args = TrainingArguments(stage="grpo", bf16=True, torch_compile=True)
+    planner = Planner(Blueprint(model_config("qwen3-4b", layers=8), args), Hardware(76 * GIB, 2000 * GIB, 8))
+    plan = choose_plan(planner, Workload(16384, 1024))
+    assert not plan.ahead_units and not plan.two_passes and not speed_up(planner, plan, Workload(16384, 1024))
+
+
+def test_a_frozen_base_gets_memory_before_activations_where_uploads_would_set_the_speed():
+    args = TrainingArguments(bf16=True, torch_compile=True, use_peft=True, lora_target_modules="all-linear")
+    planner = Planner(Blueprint(model_config("qwen3-8b"), args), Hardware(22 * GIB, 2000 * GIB, 16))
+    plan = choose_plan(planner, Workload(4096, 2048))
+    schedule = planner.schedule(plan, [batch_of(random_rows(2, 0, 2048, 2048))])
+    assert schedule.keeps_frozen and len(schedule.cached_units) == 38 and "host" not in plan.policies
+
+
+def test_state_stays_on_the_gpu_only_if_asked_and_within_its_size():
+    config, workload = model_config("qwen3-4b", layers=8), Workload(4096, 2048)
+    planners = [planner_of(config, 76, gpu_state=size) for size in (None, "6GiB", "auto")]
+    plans = [choose_plan(planner, workload) for planner in planners]
+    off, part, whole = (planners[0].memory.copies_bytes[plan.kept_units] for plan in plans)
+    assert off == 0 and 4 * GIB < part <= 6 * GIB and whole > 13 * GIB
+    seconds = [planner.estimate(plan, workload).time.total for planner, plan in zip(planners, plans, strict=True)]
+    assert seconds[0] > seconds[1] > seconds[2]
+
+
+def test_a_step_with_a_long_row_takes_memory_back_from_the_kept_state():
+    planner = planner_of(model_config("qwen3-4b", layers=8), 20, gpu_state="auto")
+    plan = choose_plan(planner, Workload(4096, 2048))
+    usual, long = (planner.schedule(plan, [batch_of(random_rows(1, 0, tokens, tokens))]) for tokens in (2048, 32768))
+    assert len(usual.kept_units) == plan.kept_units > len(long.kept_units)
+
+
 def test_no_budget_changes_the_result(tmp_path, device):
     def train(name, **offload):
         settings = {"max_steps": 3, "per_device_train_batch_size": 16, "save_strategy": "no", "learning_rate": 1e-3}
@@ -139,8 +189,8 @@ def test_updating_ahead_survives_evaluation_saving_and_resuming(monkeypatch, tmp
         store = trainer._load().store
         return torch.cat([arena.bytes for arena in (store.weight_arena, *store.state_arenas.values())])
 
-    rows, worked_out, new_weights = random_rows(16), [], device_update.new_weights
-    monkeypatch.setattr(device_update, "new_weights", lambda *args: (worked_out.append(1), new_weights(*args))[1])
+    rows, worked_out, update = random_rows(16), [], device_update.update
+    monkeypatch.setattr(device_update, "update", lambda *args: (worked_out.append(1), update(*args))[1])
     expected = train("plain", 0)
     assert torch.equal(train("ahead", 3), expected) and len(worked_out) == 6 * 3
     assert torch.equal(train("resumed", 3, str(tmp_path / "ahead/checkpoint-3")), expected)
@@ -165,6 +215,18 @@ def test_plan_describes_another_machine_from_a_config_alone(tmp_path, capsys):
     assert fp8["step_seconds"]["compute"] < report["step_seconds"]["compute"]
     text = plan_json(tmp_path, capsys, config, *machine, "offload.host_memory=32GiB")
     assert "no. This model needs 53." in text and "32 GiB is available" in text
+
+
+def test_plan_says_when_keeping_state_on_the_gpu_would_pay(tmp_path, capsys):
+    config, machine = model_config("qwen3-4b", layers=8), ["--gpu", "h100", "--cores", "16", "offload.host_memory=1TB"]
+    small, large = ([*machine, f"per_device_train_batch_size={rows}"] for rows in (2, 64))
+    assert re.search(r"Faster +offload.gpu_state: auto .* [\d.]+ times", plan_json(tmp_path, capsys, config, *small))
+    assert "gpu_state" not in plan_json(tmp_path, capsys, config, *large)
+    text = plan_json(tmp_path, capsys, config, *small, "offload.gpu_state=auto")
+    assert "of weights and optimizer state stay" in text and "Faster" not in text
+    with pytest.raises(SystemExit):
+        cli.main(["plan", str(tmp_path / "recipe.yaml"), *small, "offload.gpu_state=auto", "num_processes=2"])
+    assert "offload.gpu_state is for one rank" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("ranks", [1, 4])
@@ -249,7 +311,8 @@ def test_blocks_that_share_keys_and_values_are_planned_to_recompute_everything()
         planner = planner_of(tiny_config(model_type, hidden_size=2048, intermediate_size=8192), 76)
         plan, shape = choose_plan(planner, Workload(65536, 2048)), WaveShape(65536, 16384, 2048)
         seconds = [
-            planner.time.wave(plan, shape, [each] * len(planner.costs.blocks), [], None) for each in (policy, "keep")
+            planner.time.wave(plan, shape, [each] * len(planner.costs.blocks), OnDevice(), None)
+            for each in (policy, "keep")
         ]
         return seconds[0].compute - seconds[1].compute
 

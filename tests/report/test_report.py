@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 
 from horizon import Trainer, TrainingArguments, UsageError
 from horizon.report import history, write_report
-from tests.helpers import random_rows, tiny_model
+from tests.helpers import logged, random_rows, tiny_model
+from tests.objectives.grpo_runs import new_trainer, remainders
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -148,3 +149,32 @@ def test_mistakes_are_explained(tmp_path, monkeypatch):
     refused("Cannot write", save(tmp_path, losses(1)), tmp_path / "absent/report.html")
     monkeypatch.setattr(history, "MAX_STATE_BYTES", 10)
     refused("it is over")
+
+
+def test_a_grpo_run_leads_with_its_rewards_and_its_replies_stay_text(tmp_path, capfd):
+    reply = "<script>alert(1)</script>\x1b[2J\nError: [bold]"
+
+    def marked(completions, log_extra, **_):
+        log_extra("<i>", [reply + "x" * 3000] * len(completions))
+        return range(len(completions))
+
+    rows = [{"prompt": reply, "wanted": n} for n in range(4)]
+    settings = {"log_completions": True, "eval_split": 2, "eval_strategy": "steps"}
+    trainer = new_trainer(tmp_path, reward_funcs=[marked, remainders], train_dataset=rows, **settings)
+    trainer.train()
+    trainer.save_state()
+    shown = capfd.readouterr().err
+    assert repr(reply) in shown and "\x1b" not in shown and "\nError" not in shown
+    charts = figures(tmp_path)
+    assert list(charts)[:3] == ["Reward", "Reward: marked", "Reward: remainders"]
+    assert not [title for title in charts if "/" in title]
+    training, evaluation = read_back(charts["Reward"], "polyline")
+    assert training[1] == pytest.approx(logged(trainer, "reward"), abs=0.01)
+    assert evaluation[1] == pytest.approx(logged(trainer, "eval_reward"), abs=0.01)
+    page = body(tmp_path)
+    assert [h.text for h in page.iter("h2") if "Replies" in h.text] == ["Replies at step 1", "Replies at step 2"]
+    cells = [cell.text for cell in page.iter("div") if cell.text]
+    assert reply.replace("\x1b", r"\x1b") in cells and max(map(len, cells)) < 2100 and not list(page.iter("script"))
+    other = save(tmp_path / "other", [{"step": 1, "loss": 1.0, "rewards/chosen": 1.0}])
+    titles = re.findall("<h2>(.*?)</h2>", write_report([tmp_path, other]).read_text())
+    assert {"Reward", "Reward, in evaluation", "rewards/chosen"} <= set(titles)

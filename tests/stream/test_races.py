@@ -3,7 +3,7 @@
 import itertools
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ import torch
 from horizon.model.template import Template
 from horizon.model.units import RESIDENT
 from horizon.optim import Hyperparameters, Optimizer, adamw
-from horizon.stream import ahead, transfers
+from horizon.stream import copies, transfers
 from horizon.stream.streams import ComputeStream, Stream
 from horizon.stream.transfers import Transfers, Wait
 from tests.engine_helpers import batch_of, rig_of, schedule_of, weight_of
@@ -24,16 +24,22 @@ NEVER_SECONDS = 120
 UNITS = ["model.embed_tokens", *(f"model.layers.{index}" for index in range(4))]
 
 
-def train(device, *, synchronous=False, bf16=True, two_passes=False, steps=2, **choices):
-    """All that two steps change: two waves, every policy, tied weights, dropout and clipping."""
+def train(device, *, synchronous=False, bf16=True, two_passes=False, steps=2, by_step=(), frozen=(), **choices):
+    """All that two steps change: two waves, every policy, tied weights, dropout and clipping.
+
+    `by_step` has further choices for each step's schedule. `frozen` has parts of the names of frozen parameters.
+    """
     settings = {"bf16": bf16, "full_determinism": True, "offload": {"synchronous": synchronous}}
-    results = []
-    with rig_of(tiny_model("qwen3", attention_dropout=0.1), device, updates_ahead=True, **settings) as rig:
+    results, model = [], tiny_model("qwen3", attention_dropout=0.1)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(not any(part in name for part in frozen))
+    with rig_of(model, device, updates_on_device=True, **settings) as rig:
         rig.optimizer.set_passes(two_passes=two_passes)
         for step in range(steps):
             waves = [[batch_of(random_rows(2, 10 * step + 2 * wave + n)) for n in range(2 - wave)] for wave in range(2)]
-            result = rig.step(schedule_of(rig, waves, **choices), weight_of(waves), train=True, seed=(0, step))
-            assert len(result.copies) == len(choices.get("ahead_units", ()))
+            schedule = schedule_of(rig, waves, **choices, **by_step[step] if by_step else {})
+            result = rig.step(schedule, weight_of(waves), train=True, seed=(0, step))
+            assert {unit.name for unit in result.copies} == {*schedule.ahead_units, *schedule.kept_units}
             rig.optimizer.step(result, Hyperparameters(1e-2, 0.9, 0.99, 1e-8, 0.1, 0.1))
             if synchronous:
                 rig.optimizer.wait()
@@ -102,25 +108,83 @@ def test_delays_change_nothing(monkeypatch, device, lanes):
 )
 def test_updating_ahead_changes_nothing(monkeypatch, device, lanes, choices):
     expected = train(device, synchronous=True, steps=3, hold_gradients=choices.get("hold_gradients", False))
-    taken, take = [], Optimizer.take_weights
-    monkeypatch.setattr(Optimizer, "take_weights", lambda *args: (taken.append(take(*args)), taken[-1])[1])
-    monkeypatch.setattr(ahead, "PIECE_ELEMENTS", 8192)
+    untaken, submit = [], Optimizer.submit
+    monkeypatch.setattr(
+        Optimizer, "submit", lambda self, *args: (untaken.extend(self._store.device_cache.ahead), submit(self, *args))
+    )
+    monkeypatch.setattr(copies, "PIECE_ELEMENTS", 8192)
     fired = disturb(monkeypatch, device, lanes)
     assert torch.equal(train(device, steps=3, **choices), expected)
     assert set(fired) == set(lanes)
-    assert sum(weights is not None for weights in taken) == 2 * len(choices["ahead_units"])
+    assert not untaken
 
 
-def test_weights_worked_out_ahead_do_not_outlive_a_change_to_the_store(device):
+def record_uploads(monkeypatch):
+    """The bytes of each upload, by its label."""
+    sizes, upload = defaultdict(list), Transfers.upload
+
+    def recorded(self, label, host, *args):
+        sizes[label].append(host.nbytes)
+        return upload(self, label, host, *args)
+
+    monkeypatch.setattr(Transfers, "upload", recorded)
+    return sizes
+
+
+@pytest.mark.parametrize(
+    ("lanes", "settings"),
+    [
+        (["update"], {"two_passes": True}),
+        (["upload"], {"bf16": False}),
+        (["compute", "drain"], {"hold_gradients": True}),
+        (["update", "upload"], {"frozen": ["up_proj"]}),
+    ],
+)
+def test_units_are_kept_and_written_back_with_no_change(monkeypatch, device, lanes, settings):
+    """From step to step, units move between the CPU's update, updating ahead and being kept, in every direction."""
+    ahead = settings.get("bf16", True)
+    by_step = [
+        {"kept_units": UNITS[:2], "ahead_units": UNITS[2:3] * ahead},
+        {"kept_units": UNITS[:4], "cached_units": frozenset(UNITS), "keeps_frozen": True},
+        {"kept_units": UNITS[:1], "ahead_units": UNITS[1:3] * ahead},
+        {"kept_units": UNITS},
+    ]
+    expected = train(device, synchronous=True, steps=4, **settings)
+    monkeypatch.setattr(copies, "PIECE_ELEMENTS", 1 << 14)
+    fired, uploads = disturb(monkeypatch, device, lanes), record_uploads(monkeypatch)
+    assert torch.equal(train(device, steps=4, by_step=by_step, **settings), expected)
+    assert set(fired) == set(lanes)
+    embedding = UNITS[0]
+    assert len(uploads[embedding]) <= 5 and f"{embedding} gradient" not in uploads  # Only in the first step.
+
+
+@pytest.mark.parametrize("lane", ["update", "upload"])
+def test_frozen_weights_are_uploaded_once(monkeypatch, device, lane):
+    choices = {"steps": 3, "frozen": ["mlp", "embed_tokens"], "cached_units": frozenset(UNITS)}
+    expected = train(device, synchronous=True, **choices)
+    fired, uploads = disturb(monkeypatch, device, [lane]), record_uploads(monkeypatch)
+    assert torch.equal(train(device, keeps_frozen=True, **choices), expected) and fired
+    whole, *trained = uploads[UNITS[1]]
+    assert len(uploads[UNITS[0]]) == 1 and len(trained) == 2 and max(trained) < whole
+
+
+@pytest.mark.parametrize(
+    "choices", [{"ahead_units": UNITS}, {"kept_units": UNITS}, {"cached_units": frozenset(UNITS), "keeps_frozen": True}]
+)
+def test_no_copy_on_the_device_outlives_a_change_to_the_store(device, choices):
     model, waves = tiny_model("qwen3"), [[batch_of(random_rows(2))]]
-    with rig_of(model, device, bf16=True, full_determinism=True, updates_ahead=True) as rig:
-        schedule = schedule_of(rig, waves, ahead_units=UNITS)
+    model.model.layers[0].mlp.requires_grad_(False)
+    with rig_of(model, device, bf16=True, full_determinism=True, updates_on_device=True) as rig:
+        schedule = schedule_of(rig, waves, **choices)
         first = rig.step(schedule, weight_of(waves), train=True)
         rig.optimizer.step(first, Hyperparameters(1e-2, 0.9, 0.99, 1e-8, 0.1, 0.1))
         rig.optimizer.wait()
+        other = tiny_model("qwen3", seed=1).state_dict()
         for name in rig.store.layout.entries:
-            rig.store.write(name, model.state_dict()[name])
-        assert rig.step(schedule, weight_of(waves), train=True).loss == first.loss
+            rig.store.write(name, other[name])
+        loss = rig.step(schedule, weight_of(waves), train=True).loss
+        rig.optimizer.wait()
+        assert loss == rig.step(schedule_of(rig, waves), weight_of(waves), train=True).loss != first.loss
 
 
 class Race:

@@ -17,7 +17,10 @@ SETTINGS = {
     "max_steps": 2,
 }
 LORA = {"use_peft": True, "lora_target_modules": "all-linear"}
-_OBJECTS = "train_dataset", "eval_dataset", "processing_class", "data_collator", "callbacks", "compute_loss"
+_OBJECTS = (
+    *("train_dataset", "eval_dataset", "processing_class", "data_collator", "callbacks"),
+    *("compute_loss", "compute_metrics", "reward_funcs"),
+)
 
 
 def small_model(**changes):

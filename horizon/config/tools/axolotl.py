@@ -13,6 +13,7 @@ from horizon.config.tools.shared import (
     add_special_tokens,
     add_tokens,
     constant,
+    label_weight,
     read_chat_template,
     tracker,
     variable,
@@ -55,6 +56,14 @@ def _target_linear(translation: Translation, key: str, _: Any) -> None:
 
 
 def _preference(translation: Translation, key: str, value: Any) -> None:
+    if value == "grpo":
+        fix = "Set stage: grpo, move the keys under trl to the top level, and give the rows a prompt column"
+        translation.refuse(key, value, "GRPO with Axolotl's data transforms", fix)
+        return
+    if value == "kto":
+        fix = "Set stage: kto, and give the rows prompt, completion and label columns"
+        translation.refuse(key, value, "KTO with Axolotl's data transforms", fix)
+        return
     if value not in ("dpo", "ipo"):
         name = value.upper() if isinstance(value, str) and value.isalnum() else "this objective"
         translation.refuse(key, value, name, "Its preference tuning is dpo or ipo")
@@ -234,6 +243,8 @@ AXOLOTL = Tool(
         "trackio_run_name": "run_name",
     },
     converted={
+        "kto_desirable_weight": label_weight("desirable_weight"),
+        "kto_undesirable_weight": label_weight("undesirable_weight"),
         "adapter": Conversion("`lora` and `qlora` are `use_peft`, by default with no dropout.", _adapter),
         "lora_target_linear": Conversion("`lora_target_modules: all-linear`.", _target_linear),
         "rl": Conversion("`dpo` and `ipo` are `stage: dpo`.", _preference),
@@ -301,7 +312,7 @@ AXOLOTL = Tool(
             is_mistral_derived_model is_multimodal is_qwen_derived_model lora_fan_in_fan_out model_config_type
             processor_type tokenizer_legacy tokenizer_save_jinja_files tokenizer_use_fast type_of_model""",
         "Horizon has its own logs": """
-            eval_max_new_tokens eval_table_max_new_tokens eval_table_size include_tkps otel_metrics_host
+            eval_table_max_new_tokens eval_table_size include_tkps otel_metrics_host
             otel_metrics_port profiler_steps profiler_steps_start swanlab_completion_log_interval
             swanlab_completion_max_buffer swanlab_description swanlab_log_completions sync_profiler_start_step
             sync_profiler_steps use_otel_metrics""",
@@ -315,7 +326,7 @@ AXOLOTL = Tool(
             generation_do_sample generation_max_new_tokens generation_prompt_ratio generation_temperature
             generation_top_k generation_top_p gptq_disable_exllama gptq_groupsize gptq_model_v1 grokfast_alpha
             grokfast_lamb jagged_restart_anneal_steps jagged_restart_warmup_steps kd_beta kd_normalize_topk
-            kto_desirable_weight kto_undesirable_weight label_balance_window_optim_steps lisa_layers_attribute
+            label_balance_window_optim_steps lisa_layers_attribute
             lisa_step_interval lm_eval_batch_size lm_eval_model lm_eval_post_train loss_watchdog_patience lr_div_factor
             mean_resizing_embeddings merge_method model_quantization_config_kwargs nf4_backend num_generation_samples
             num_labels nvfp4_merge_aware_start_step orpo_alpha peft_ensure_weight_tying peft_layers_pattern
@@ -346,8 +357,7 @@ AXOLOTL = Tool(
         "Horizon uses the config, tokenizer and processor that come with the model": """
             base_model_config image_resize_algorithm image_size processor_config processor_kwargs tokenizer_config
             tokenizer_use_mistral_common""",
-        "Horizon takes these from each row's system and chat_template_kwargs columns": """
-            chat_template_kwargs default_system_message""",
+        "Horizon takes this from each row's system column": "default_system_message",
         "Horizon's schedule is the plain one, with a linear warm-up": "cosine_constant_lr_ratio lr_quadratic_warmup",
         "Horizon gives all parameters one learning rate": "embedding_lr embedding_lr_scale lr_groups",
         "Horizon stops a run for a loss that is not finite, but not for a high one": "loss_watchdog_threshold",
@@ -363,7 +373,7 @@ AXOLOTL = Tool(
         "training on GPTQ weights": "gptq",
         "process reward models (PRM)": "process_reward_model",
         "diffusion training": "diffusion diffusion_lm",
-        "distillation": "kd_alpha kd_ce_alpha kd_temperature kd_trainer",
+        "distillation from stored log-probabilities": "kd_alpha kd_ce_alpha kd_temperature kd_trainer",
         "DoRA": "peft_use_dora",
         "ReLoRA": "jagged_restart_steps relora relora_steps",
         "LoftQ or other quantised adapters": "peft",

@@ -14,12 +14,13 @@ from horizon.config.tools.shared import (
     add_special_tokens,
     add_tokens,
     constant,
+    label_weight,
     read_chat_template,
     warn_of_all_linear,
 )
 from horizon.config.translation import Conversion, Tool, Translation
 
-STAGES = {"rm": "reward models", "ppo": "PPO", "kto": "KTO", "grpo": "GRPO"}
+STAGES = {"rm": "reward models", "ppo": "PPO"}
 _VISION_TEMPLATES = re.compile(r"(?<![a-z])vl|llava|mllama|minicpm_[ov]|omni|paligemma|pixtral|glm4_?\d?v|ocr|vision")
 _PROJECTOR = "Horizon's freeze_vision_tower covers the tower alone. To freeze a projector, name it in frozen_parameters"
 
@@ -145,6 +146,8 @@ LLAMA_FACTORY = Tool(
         "swanlab_run_name": "run_name",
     },
     converted={
+        "kto_chosen_weight": label_weight("desirable_weight"),
+        "kto_rejected_weight": label_weight("undesirable_weight"),
         "lora_target": Conversion("`lora_target_modules`, where `all` is `all-linear`.", _lora_target),
         "finetuning_type": Conversion(
             "`lora` is `use_peft`, by default on all linear layers, with rank 8, twice that as alpha, and no dropout. "
@@ -180,7 +183,7 @@ LLAMA_FACTORY = Tool(
             profiler_wait_steps profiler_warmup_steps profiler_with_stack""",
         "They are for generating": """
             do_sample eval_num_beams generation_config generation_max_length generation_num_beams infer_backend
-            infer_dtype length_penalty max_new_tokens num_beams repetition_penalty skip_special_tokens top_k top_p
+            infer_dtype length_penalty max_new_tokens num_beams repetition_penalty skip_special_tokens
             use_kv_cache vllm_config vllm_enforce_eager vllm_gpu_util vllm_max_lora_rank vllm_maxlen""",
         "Horizon reads no video or audio": """
             audio_sampling_rate use_audio_in_video video_fps video_max_pixels video_maxlen video_min_pixels
@@ -193,7 +196,7 @@ LLAMA_FACTORY = Tool(
             export_quantization_maxlen export_quantization_nsamples export_size freeze_extra_modules
             freeze_trainable_layers freeze_trainable_modules galore_layerwise galore_proj_type galore_rank galore_scale
             galore_target galore_update_interval init_special_tokens kt_lora_expert_intermediate_size kt_lora_expert_num
-            kto_chosen_weight kto_rejected_weight module_dropout oft_block_size oft_rank oft_target pissa_convert
+            module_dropout oft_block_size oft_rank oft_target pissa_convert
             pissa_iter ppo_buffer_size ppo_epochs ppo_score_norm ppo_target ppo_whiten_rewards quantization_device_map
             quantization_method quantization_type ref_model_quantization_bit reward_model_adapters
             reward_model_quantization_bit reward_model_type""",

@@ -90,9 +90,24 @@ def add_special_tokens(translation: Translation, key: str, value: Any) -> None:
     translation.differ(f"{key}: these are added as ordinary tokens, which decoding does not skip.")
 
 
+def label_weight(target: str) -> Conversion:
+    """Another trainer's name for one of KTO's weights, which its recipes may carry in any stage."""
+
+    def convert(translation: Translation, key: str, weight: Any) -> None:
+        if translation.values.get("stage") == "kto":
+            translation.put(target, weight, key)
+        else:
+            translation.dropped.append(key)
+
+    return Conversion(f"`{target}`, under `stage: kto`.", convert)
+
+
 def add_sft_loss(translation: Translation, key: str, weight: Any) -> None:
     """The chosen reply's cross-entropy, beside the loss of the pair."""
     values = translation.values
+    if values.get("stage") == "kto":
+        translation.refuse(key, weight, "a cross-entropy term in KTO", "Remove it")
+        return
     if values.get("stage", "dpo") != "dpo":
         translation.dropped.append(key)
         return

@@ -8,6 +8,8 @@ from horizon.config.translation import Conversion, Tool, Translation
 _MIXTURE_KEYS = {"id": "path", "config": "name", "split": "split", "columns": "columns", "weight": "weight"}
 _CUTS = "Horizon cuts a row only at its end, at max_length"
 _PAIR_KEYS = ("beta", "loss_type", "max_prompt_length")
+_OTHER_STAGES_KEYS = ("num_generations", "reward_funcs", "teacher_model_name_or_path", "lmbda")
+_KTO_KEYS = ("desirable_weight", "undesirable_weight")
 _NAMES = ("output_dir", "run_name", "hub_model_id")
 
 
@@ -60,7 +62,7 @@ def _mixer(translation: Translation, key: str, value: Any) -> None:
         if share != 1:
             translation.differ(f"{key}: a share below 1 is a random sample here, and the first rows in the handbook.")
     translation.put("datasets", train, key)
-    if translation.values.get("stage") != "dpo" and translation.values.keys().isdisjoint(_PAIR_KEYS):
+    if translation.values.get("stage", "sft") == "sft" and translation.values.keys().isdisjoint(_PAIR_KEYS):
         translation.default("packing", True)
         translation.default("long_rows", "split")
         translation.differ(
@@ -83,6 +85,11 @@ def _packing_strategy(translation: Translation, key: str, value: Any) -> None:
 def _infer_stage(translation: Translation) -> None:
     """These recipes have no stage: the script that reads them decides it."""
     values = translation.values
+    if "stage" not in values and not values.keys().isdisjoint(_OTHER_STAGES_KEYS):
+        return  # It may be for RLOO or GKD, so the user is asked to name the stage.
+    if "stage" not in values and not values.keys().isdisjoint(_KTO_KEYS):
+        translation.takes_tool_defaults = True
+        translation.default("stage", "kto")
     if values.get("loss_type", "sigmoid") not in ("sigmoid", ["sigmoid"]):
         translation.takes_tool_defaults |= "stage" not in values
         _imply_pairs(translation)
@@ -97,8 +104,9 @@ def _infer_stage(translation: Translation) -> None:
     translation.renamed.append("beta -> stage: dpo")
     for method in ("ORPO", "KTO", "SimPO"):
         if any(method.lower() in str(values.get(name)).lower() for name in _NAMES):
+            offer = "for which set stage: kto" if method == "KTO" else "which Horizon does not offer"
             translation.problems.append(
-                f"The run is named after {method}, which Horizon does not offer. To train it with DPO, set stage: dpo."
+                f"The run is named after {method}, {offer}. To train it with DPO, set stage: dpo."
             )
 
 
@@ -119,7 +127,9 @@ def _defaults(translation: Translation) -> dict[str, Any]:
     _infer_stage(translation)
     _scale_router_loss(translation)
     values = translation.values
-    if values.get("stage") == "dpo":
+    if values.get("stage") == "distill":  # Those of DistillationTrainer, which always samples.
+        return {"learning_rate": 1e-6, "logging_steps": 10, "beta": 1.0, "lmbda": 1.0}
+    if values.get("stage") in ("dpo", "grpo", "kto"):
         return {"learning_rate": 1e-6, "logging_steps": 10}
     return {"learning_rate": 2e-5, "assistant_only_loss": False, "logging_steps": 10}
 
@@ -135,17 +145,27 @@ TRL = Tool(
         "packing_strategy": Conversion("`bfd_split` and `wrapped` set `long_rows: split`.", _packing_strategy),
     },
     dropped={
-        "Horizon uploads nothing": "hub_model_revision push_to_hub_revision",
+        "Horizon uploads nothing": "hub_model_revision log_completions_hub_repo push_to_hub_revision",
         SHARDING: "accelerate_config machine_rank main_process_ip main_process_port num_machines",
         "Horizon loads, pads and packs the rows itself": """
             chars_per_token dataset_batch_size label_pad_token_id num_of_sequences padding_value""",
         "Horizon picks its own kernels": "use_flash_attention_2 use_liger_loss use_logits_to_keep",
         UNUSED: """
             dataset_configs dataset_splits discopop_tau f_alpha_divergence_coef ref_model_mixup_alpha
-            ref_model_sync_steps""",
+            ref_model_sync_steps entropy_coef_delta entropy_coef_max entropy_coef_min entropy_target
+            max_tool_calling_iterations sapo_temperature_neg sapo_temperature_pos vespo_k_neg vespo_k_pos
+            vespo_lambda_neg vespo_lambda_pos""",
+        "Horizon samples with its own engine": """
+            cache_implementation ds3_gather_for_generation transformers_continuous_batching_config
+            use_transformers_continuous_batching use_transformers_paged vllm_enable_sleep_mode
+            vllm_gpu_memory_utilization vllm_group_port vllm_importance_sampling_cap vllm_importance_sampling_clip_max
+            vllm_importance_sampling_clip_min vllm_importance_sampling_correction vllm_importance_sampling_mode
+            vllm_max_model_length vllm_mode vllm_model_impl vllm_server_base_url vllm_server_host vllm_server_port
+            vllm_server_timeout vllm_tensor_parallel_size""",
+        "Horizon has its own logs": "log_multimodal log_unique_prompts",
     },
     differs={
-        _CUTS: "max_completion_length max_target_length truncation_mode truncation_side",
+        _CUTS: "max_target_length truncation_mode truncation_side",
         "Horizon evaluates the loss, and generates nothing": "generate_during_eval",
         "Horizon prepares the rows itself": "dataset_kwargs",
         "Horizon adds no empty system message": "auto_insert_empty_system_msg",
@@ -156,19 +176,31 @@ TRL = Tool(
         "a reference model that follows the policy (TR-DPO)": "sync_ref_model",
         "weighted preference optimisation (WPO)": "use_weighting",
         "DPO without a reference": "reference_free",
-        "KTO": "desirable_weight undesirable_weight",
-        "GRPO or RLOO": "num_generations reward_funcs reward_model_name_or_path use_vllm",
-        "distillation": "lmbda teacher_model_name_or_path",
+        "a model as a reward": "reward_model_name_or_path",
+        "sampling with vLLM": "use_vllm",
+        "sampling beyond temperature, top_p and top_k": "generation_kwargs min_p vllm_structured_outputs_regex",
+        "an upper bound on the probability ratio": "delta",
+        "one probability ratio for a whole reply (GSPO)": "importance_sampling_level",
+        "normalising each reward by itself (GDPO)": "multi_objective_aggregation",
+        "a loss that depends on the entropy": "entropy_coef top_entropy_quantile use_adaptive_entropy",
+        "masking replies that are far off the policy": "off_policy_mask_threshold",
+        "a head in fp32 beside blocks in bf16": "cast_lm_head_to_fp32",
+        "training on replies that the teacher samples": "seq_kd",
+        "arguments for loading the teacher": "teacher_model_init_kwargs",
         "adapters for other tasks than causal language modelling": "lora_task_type",
     },
     off={
         "discopop_tau": (0.05,),
         "f_alpha_divergence_coef": (0.5,),
         "f_divergence_type": ("reverse_kl",),
+        "importance_sampling_level": ("token",),
         "lora_task_type": ("CAUSAL_LM",),
+        "multi_objective_aggregation": ("sum_then_normalize",),
+        "off_policy_mask_threshold": (),
         "packing_strategy": ("bfd", "ffd"),
         "ref_model_mixup_alpha": (0.6,),
         "ref_model_sync_steps": (512,),
+        "top_entropy_quantile": (1.0,),
         "truncation_mode": ("keep_start",),
         "truncation_side": ("right",),
     },
