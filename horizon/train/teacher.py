@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -31,6 +32,12 @@ from horizon.verify.gate import check_before_training, may_run_flat
 
 logger = logging.getLogger(__name__)
 
+_LOGIT_SETTINGS = (
+    *("final_logit_softcapping", "attn_logit_softcapping", "logits_soft_cap"),
+    *("logit_scale", "logits_scaling", "lm_head_multiplier"),
+)
+"""They change a teacher's distribution. A fingerprint leaves them out, and must stay as checkpoints have stored it."""
+
 
 class Teacher:
     """A teacher without its weights. Constructing it refuses one that cannot read the student's rows."""
@@ -47,6 +54,12 @@ class Teacher:
         # which could pass the end of its positions.
         self._batching = dataclasses.replace(batching_of(blueprint, data, rows, flat, train=False), few_widths=False)
         self._memory_share = 1.0
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What a resumed run must find unchanged."""
+        config = self.blueprint.config.get_text_config()
+        return {"fingerprint": self.source.fingerprint} | {key: getattr(config, key, None) for key in _LOGIT_SETTINGS}
 
     def check_rows(self, rows: Sequence[Row]) -> None:
         self._check(np.concatenate([row.input_ids for row in rows]), max(map(len, rows)))
