@@ -1,7 +1,7 @@
 """Distillation: the student learns a teacher's whole distribution, on the data's replies or on its own."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -37,8 +37,12 @@ class Distillation(Objective):
 
     def before_rows(self, rows: Rows | RowStream, original_model: Scorer) -> None:
         self._has_chats |= bool(rows.counts[CHAT])
-        for row in (rows if isinstance(rows, Rows) else rows.first_rows) if self._args.lmbda else ():
-            _prompt_of(row)  # A row without one is refused now, rather than at its step.
+        if self._args.lmbda == 1 and isinstance(rows, Rows):
+            self._check_prompts(filter(_is_prompt_alone, rows))
+
+    def check_training_rows(self, rows: Iterable[Row]) -> None:
+        if self._args.lmbda:
+            self._check_prompts(rows)
 
     def prepare(self, step: Step) -> Step:
         """The teacher needs none of the student's weights, so it runs while the last update is still queued."""
@@ -69,7 +73,7 @@ class Distillation(Objective):
         if self._args.lmbda < 1:
             return rows
         listed = list(rows)
-        prompts = [row for row in listed if (row.labels == IGNORED).all()]
+        prompts = list(filter(_is_prompt_alone, listed))
         replies = dict(zip(prompts, self._with_own_replies(prompts, (_EVALUATING,)) if prompts else (), strict=True))
         return ListedRows([replies.get(row, row) for row in listed])
 
@@ -83,6 +87,11 @@ class Distillation(Objective):
         means = {name: value / max(targets, 1) for name, value in sums.items()}
         weight = self._args.cross_entropy_weight
         return {"loss": means["divergence"] + (weight and weight * means["cross_entropy"])} | means
+
+    def _check_prompts(self, rows: Iterable[Row]) -> None:
+        assert self._args.max_completion_length is not None
+        if longest := max(map(_prompt_of, rows), key=len, default=None):
+            self._models.check_prompt(longest, self._args.max_completion_length)
 
     def _sample_of(self, row: Row) -> dict[str, Any]:
         parts = [row.input_ids[mask].tolist() for mask in (row.labels == IGNORED, row.labels != IGNORED)]
@@ -111,6 +120,10 @@ class Distillation(Objective):
         # The teacher cannot read an id from the student's padding, so a reply ends before one.
         known = (list(itertools.takewhile(lambda token: token < size, reply.ids)) for reply in replies)
         return [with_reply(prompt, reply) for prompt, reply in zip(prompts, known, strict=True)]
+
+
+def _is_prompt_alone(row: Row) -> bool:
+    return bool((row.labels == IGNORED).all())
 
 
 def _prompt_of(row: Row) -> list[int]:

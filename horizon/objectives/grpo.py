@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from horizon.config import TrainingArguments
-from horizon.data import Row, Rows, Step
+from horizon.data import Row, Rows, RowStream, Step
 from horizon.data.prompt_loader import PromptStep, Share
 from horizon.data.prompts import PROMPT, is_chat, with_reply
 from horizon.data.rowsets import ListedRows
@@ -20,7 +20,7 @@ from horizon.generate import Sampling
 from horizon.model.losses import HeadLoss
 from horizon.objectives.advantages import advantages_of, mean_and_deviation, total_rewards
 from horizon.objectives.generation_batch import GenerationBatch, load_batches, save_batches
-from horizon.objectives.objective import Models, Objective, Totals
+from horizon.objectives.objective import Models, Objective, Scorer, Totals
 from horizon.objectives.policy_loss import (
     ADVANTAGE,
     EXTREMES,
@@ -64,6 +64,13 @@ class GroupRelativePolicy(Objective):
         self._step, self._evaluation = _Pass([], []), _Pass([], [])
         self._seconds = dict.fromkeys(("sampling_seconds", "reward_seconds", "scoring_seconds"), 0.0)
         self._warned: set[str] = set()
+
+    def before_rows(self, rows: Rows | RowStream, original_model: Scorer) -> None:
+        """A prompt that is too long to reply to is refused now, rather than at its step."""
+        if self._rollout_func is None and len(rows.lengths):
+            assert self._args.max_completion_length is not None
+            longest = (rows if isinstance(rows, Rows) else rows.first_rows)[int(rows.lengths.argmax())]
+            self._models.check_prompt(longest.input_ids.tolist(), self._args.max_completion_length)
 
     def prepare(self, step: Step) -> Step:
         """Fill the step with replies, and sample them first if it begins a generation batch."""

@@ -50,6 +50,9 @@ class Models(Protocol):
     def generate(self, prompts: Sequence[Sequence[int]], sampling: Sampling, seed: Sequence[int]) -> list[Reply]:
         """From the current weights."""
 
+    def check_prompt(self, ids: Sequence[int], max_new_tokens: int) -> None:
+        """Refuse one that leaves the model no room for so long a reply. It needs no weights."""
+
     def decode(self, replies: Sequence[Sequence[int]]) -> Sequence[str | None]:
         """Without special tokens. None where there is no tokenizer."""
 
@@ -80,6 +83,9 @@ class Objective(ABC):
 
     def before_rows(self, rows: Rows | RowStream, original_model: Scorer) -> None:  # noqa: B027
         """Called before a data set is trained or evaluated on. The scorer works only until training has begun."""
+
+    def check_training_rows(self, rows: Iterable[Row]) -> None:  # noqa: B027
+        """Refuse now what would otherwise end the run at its step. Of a stream, only the first rows are given."""
 
     def prepare(self, step: Step) -> Step:
         """Called just before each step. To change the rows' tokens, return a new step.

@@ -10,6 +10,7 @@ import numpy as np
 from horizon.data import Row, Step
 from horizon.errors import UsageError
 from horizon.generate import Reply, Sampling
+from horizon.generate.limits import check_request
 from horizon.model.adapters import adapters_off
 from horizon.model.blueprint import FrozenBlueprint
 from horizon.model.losses import HeadLoss
@@ -60,6 +61,9 @@ class TrainerModels:
 
     def generate(self, prompts: Sequence[Sequence[int]], sampling: Sampling, seed: Sequence[int]) -> list[Reply]:
         return self.trainer._load().generate(prompts, sampling, seed)
+
+    def check_prompt(self, ids: Sequence[int], max_new_tokens: int) -> None:
+        check_request(self._setup.blueprint, [ids], Sampling(max_new_tokens))
 
     def decode(self, replies: Sequence[Sequence[int]]) -> Sequence[str | None]:
         if (tokenizer := self._tokenizer) is None:

@@ -269,6 +269,10 @@ def test_with_lmbda_1_a_chat_wins_over_a_copy_of_its_question():
     assert prompts_to_sample(TOKENIZER, rows, lmbda=1) == [chat, "How?"]
     mapped = [{"path": write_jsonl("rows.jsonl", rows), "columns": {"prompt": "prompt"}}]
     assert prompts_to_sample(TOKENIZER, None, lmbda=1, datasets=mapped) == ["Why?", "How?"]
+    unanswered = [
+        {"path": write_jsonl("open.jsonl", [{"messages": [user("Why?")]}]), "columns": {"prompt": "messages"}}
+    ]
+    assert prompts_to_sample(TOKENIZER, None, lmbda=1, datasets=unanswered) == [chat]
 
 
 def test_log_completions_shows_the_replies_since_the_last_line(make):
@@ -299,8 +303,9 @@ def test_resuming_is_exact_and_needs_the_same_teacher(make, tmp_path):
     expected, actual = (load_file(tmp_path / f"{name}/model.safetensors") for name in ("run0/checkpoint-4", "run1"))
     assert expected.keys() == student().state_dict().keys()
     assert all(actual[name].equal(tensor) for name, tensor in expected.items())
-    with pytest.raises(UsageError, match="the teacher changed"):
-        make(teacher_model=teacher(initializer_range=0.3), **settings).train(checkpoint)
+    for changes in ({"initializer_range": 0.3}, {"final_logit_softcapping": 5.0}):
+        with pytest.raises(UsageError, match="the teacher changed"):
+            make(teacher_model=teacher(**changes), **settings).train(checkpoint)
 
 
 def test_tokenizers_that_differ_are_refused_before_loading(make, tmp_path, monkeypatch):
@@ -359,6 +364,22 @@ def test_rows_that_the_teacher_cannot_read_are_refused(make, tmp_path):
         make(student(vocab_size=288), folder, rows=[{"input_ids": [5, 280, 6]}]).train()
     with pytest.raises(UsageError, match="the run could replace it"):
         make(teacher_model=folder, output_dir=folder, overwrite_output_dir=True).train()
+
+
+@pytest.mark.parametrize(("role", "message"), [("model", "no more positions"), ("teacher_model", "For the teacher")])
+def test_a_prompt_with_no_room_for_a_reply_is_refused_before_loading(make, monkeypatch, role, message):
+    rows = [{"prompt": "Q" * length, "completion": "a"} for length in (2, 3, 25)]
+    short = {role: tiny_model("gpt2", vocab_size=272, max_position_embeddings=32).config}
+    monkeypatch.setattr("horizon.train.trainer.LoadedModel", None)
+    with pytest.raises(UsageError, match=message):
+        make(rows=rows, lmbda=0.25, max_completion_length=16, max_steps=4, **short).train()
+
+
+def test_evaluation_rows_need_no_prompt_since_they_keep_their_text(make):
+    held_out = [{"text": "Plain text."}]
+    sampling = make(rows=CHATS, eval_dataset=held_out, lmbda=0.5, max_completion_length=3)
+    assert sampling.evaluate()["eval_loss"] == pytest.approx(make(eval_dataset=held_out).evaluate()["eval_loss"])
+    assert sampling.train().global_step == 1
 
 
 @pytest.mark.gpu

@@ -311,6 +311,16 @@ def test_a_mistake_is_refused_before_any_weights_load(grpo, monkeypatch, setting
         grpo(small_model().config, **settings).train()
 
 
+@pytest.mark.parametrize("where", ["train_dataset", "eval_dataset"])
+def test_a_prompt_past_a_ropes_first_length_is_refused_before_any_weights_load(grpo, monkeypatch, where):
+    rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
+    config = small_model(rope_parameters=rope, max_position_embeddings=64).config
+    rows = {where: [*PROMPTS, {"prompt": "Q" * 60, "wanted": 0}]}
+    monkeypatch.setattr(horizon.train.trainer, "LoadedModel", None)
+    with pytest.raises(UsageError, match="A prompt of 60 tokens and 7 new ones pass 64"):
+        grpo(config, **rows).train()
+
+
 def test_other_stages_refuse_rewards_and_trls_name_refuses_tools():
     with pytest.raises(UsageError, match="set stage: grpo"):
         horizon.Trainer(small_model().config, reward_funcs=remainders)
