@@ -19,6 +19,12 @@ _GROUPED_HEADS: dict[str, Any] = (
 )
 
 
+def check_layers(config: Any) -> None:
+    """This attention has no window, and a scan would run on from one row into the next."""
+    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention"}:
+        raise ValueError(f"The peers cannot run {' or '.join(sorted(others))} on mixed rows; use equal rows.")
+
+
 def divide(rows: list[np.ndarray], count: int) -> list[list[np.ndarray]]:
     """`count` groups of about as many tokens: each row, from the longest down, joins the smallest group."""
     groups: list[list[np.ndarray]] = [[] for _ in range(count)]

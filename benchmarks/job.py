@@ -58,6 +58,8 @@ class Job:
     steps: int
     horizon_steps: int | None
     evaluations: int
+    time_blocks: bool
+    peer_attention: str
     resident_rows: int
     resident_tokens: int
     resident_checkpointing: bool

@@ -55,7 +55,9 @@ def measure(job: Job, config: Any, rows: list[np.ndarray], device: torch.device)
     torch.set_num_threads(usable_cores())
     resident = job.system == "resident"
     checkpointing = job.resident_checkpointing or not resident
-    attention = flat.ATTENTION if job.mixed else "sdpa"
+    if job.mixed:
+        flat.check_layers(config)
+    attention = flat.ATTENTION if job.mixed else job.peer_attention
     step_rows = [rows[step * job.rows_per_step :][: job.rows_per_step] for step in range(job.total_steps)]
     groups = group_rows(job, step_rows)
     steps = [_micro_batches(job, config, step, liger=device.type == "cuda") for step in groups]

@@ -75,15 +75,17 @@ def random_model(config: Any, device: Any, attention: str = "sdpa") -> Any:
         return AutoModelForCausalLM.from_config(deepcopy(config), dtype=torch.bfloat16, attn_implementation=attention)
 
 
-def count_parameters(config: Any) -> tuple[int, int]:
+def count_parameters(config: Any, *, blocks_only: bool = False) -> tuple[int, int]:
     """All parameters, and those that a token is multiplied by: no lookup table, no idle expert."""
     import torch
     from transformers import AutoModelForCausalLM
 
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
-    total = sum(parameter.numel() for parameter in model.parameters())
     head = model.get_output_embeddings().weight
+    if blocks_only:
+        model = model.get_decoder().layers
+    total = sum(parameter.numel() for parameter in model.parameters())
     tables = (module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding))
     idle = sum(table.numel() for table in tables if table is not head)
     if experts := sum(parameter.numel() for name, parameter in model.named_parameters() if ".experts." in name):

@@ -5,13 +5,14 @@ import statistics
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benchmarks import compilations
+from benchmarks.blocks import block_seconds
 from benchmarks.job import HORIZON, LORA, LORA_STEP, TRAINER_SETTINGS, Job, Outcome
 from benchmarks.timer import DECLARED_STEPS, StepTimer
 from horizon import Trainer, TrainingArguments
@@ -68,7 +69,9 @@ def measure(job: Job, model: Any, dataset: Dataset, held_out: Dataset | None, sc
     `model` is a config or a folder.
     """
     settings = training_settings(job)
-    args = TrainingArguments(output_dir=str(scratch / "output"), **settings)
+    trace = scratch / "trace.json"
+    traced = {"trace_path": str(trace)} if job.time_blocks else {}
+    args = TrainingArguments(output_dir=str(scratch / "output"), **settings | traced)
     timer, compiled = StepTimer(job.total_steps), compilations.CompilationLog()
     started = time.perf_counter()
     trainer = Trainer(model, args, train_dataset=dataset, eval_dataset=held_out, callbacks=[timer, compiled])
@@ -96,6 +99,9 @@ def measure(job: Job, model: Any, dataset: Dataset, held_out: Dataset | None, sc
         "compile_seconds": compilations.seconds_by_phase(),
         "round_trip": False,
     }
+    if job.time_blocks:
+        starts = list(accumulate(timer.step_seconds, initial=timer.first_step_ended - timer.step_seconds[0]))
+        columns["block_seconds"] = block_seconds(trace, starts[job.timed.start], starts[job.timed.stop])
     if job.total_steps > job.timed.stop:
         warm = slice(job.warmup, None)
         columns["whole_run"] = {

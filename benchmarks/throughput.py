@@ -8,6 +8,8 @@
     python -m benchmarks.throughput --systems horizon --workload chat
     python -m benchmarks.throughput --systems horizon,horizon-2gpu,horizon-8gpu --tokens 524288
     python -m benchmarks.throughput --systems horizon,resident --model olmoe-7b --resident-rows 2
+    python -m benchmarks.throughput --systems horizon --model qwen3.5-4b --layers 12 --time-blocks
+    python -m benchmarks.throughput --systems resident --model gpt-oss-20b --layers 2 --peer-attention flex_attention
     python -m benchmarks.throughput --systems horizon --model qwen3-14b --set optim=adamw_8bit
 
 Each system runs in its own process. The exit status is 1 if any of them failed.
@@ -77,10 +79,12 @@ def build_parser() -> argparse.ArgumentParser:
     add("--round-trip", action="store_true", help="also export the model and load it, within the same memory peak")
     add("--horizon-steps", type=_positive, help="train on after the timed steps, to this many in all")
     add("--evaluations", type=_positive, default=0, help="evaluate this often on mixed rows, after the timed steps")
+    add("--time-blocks", action="store_true", help="trace the steps, to give the blocks' own TFLOP/s")
     add("--from-files", action="store_true", help="write the random model to a temporary folder, and load that")
     add("--model-files", metavar="FOLDER", help="the same, in a folder that stays for later commands")
 
     add = parser.add_argument_group("peers").add_argument
+    add("--peer-attention", default="sdpa", help="transformers' attn_implementation on equal rows (sdpa)")
     add("--resident-rows", type=_positive, default=4, help="most rows in a micro-batch of resident (4)")
     add("--resident-tokens", type=_positive, default=8192, help="most tokens in one, on mixed rows (8192)")
     add("--resident-checkpointing", action="store_true", help="let resident recompute, as the other peers do")
@@ -235,7 +239,12 @@ def main(arguments: list[str] | None = None) -> int:
 def _summary(row: Row) -> str:
     parts = [f"{row['tokens_per_second']:,.0f} tokens/s", f"{row['host_bytes_per_parameter']:.2f} host bytes/parameter"]
     if row["gpu_peak_gib"] is not None:
-        parts += [f"{row['gpu_peak_gib']:.1f} GiB of GPU memory", f"MFU {row['mfu']:.1%}"]
+        parts += [
+            f"{row['gpu_peak_gib']:.1f} GiB of GPU memory",
+            f"MFU {row['mfu']:.1%} ({row['matmul_mfu']:.1%} without attention)",
+        ]
+    if "block_tflops" in row:
+        parts.append(f"blocks at {row['block_tflops']:.0f} TFLOP/s")
     parts.append(f"steps of {' '.join(f'{seconds:.2f}' for seconds in row['step_seconds'])} s")
     if "means" in row:
         means = row.get("whole_run", row)["means"]

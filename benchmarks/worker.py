@@ -34,6 +34,7 @@ def measure(job: Job, scratch: Path) -> Iterator[dict[str, Any]]:
     timed_rows = rows[job.timed.start * job.rows_per_step : job.timed.stop * job.rows_per_step] if job.mixed else rows
     typical_length = sum(len(row) ** 2 for row in timed_rows) / sum(len(row) for row in timed_rows)
     token_operations = operations_per_token(config, active_parameters, typical_length)
+    block_operations = operations_per_token(config, count_parameters(config, blocks_only=True)[1], typical_length)
     # Read before any system runs, because Reflow narrows this thread's CPU affinity.
     machine = {"hardware": environment.hardware(), "versions": environment.versions()}
 
@@ -69,6 +70,9 @@ def measure(job: Job, scratch: Path) -> Iterator[dict[str, Any]]:
             ranks = [psutil.Process(), *psutil.Process().children()]
             host_bytes = sum(rank.memory_full_info().pss for rank in ranks) - baseline_bytes
         on_gpu, peak_flops = device.type == "cuda", job.gpus * job.peak_tflops * 1e12
+        blocks = {}
+        if seconds := outcome.extra_columns.get("block_seconds"):
+            blocks["block_tflops"] = sum(step_tokens) / job.gpus * block_operations / seconds / 1e12
         yield {
             "system": job.system,
             "model": job.model_label,
@@ -79,6 +83,7 @@ def measure(job: Job, scratch: Path) -> Iterator[dict[str, Any]]:
             "mfu": tokens_per_second * token_operations / peak_flops if on_gpu else None,
             "matmul_mfu": tokens_per_second * 6 * active_parameters / peak_flops if on_gpu else None,
             "model_tflops": tokens_per_second * token_operations / 1e12,
+            **blocks,
             "parameters": parameters,
             "host_bytes_per_parameter": host_bytes / parameters,
             "host_peak_gib": host_bytes / 2**30,

@@ -219,6 +219,24 @@ def test_horizon_and_resident_train_the_same_mixed_steps(tmp_path, on_cpu):
     assert {"planned_step_seconds", "compute_seconds", "update_wait_seconds"} < set(ours["whole_run"]["means"])
 
 
+def test_the_blocks_are_timed_without_the_warm_up_and_the_head(tmp_path, on_cpu):
+    (result,) = worker.measure(*jobs(f"{TINY} --systems horizon --time-blocks --horizon-steps 5"), tmp_path)
+    events = json.loads((tmp_path / "trace.json").read_text())
+    visits = [event for event in events if event.get("tid") == 0 and "ward model.layers." in event["name"]]
+    assert len(visits) == 5 * 4  # two blocks, forward and backward
+    seconds = sum(event["dur"] for event in visits[2 * 4 : 4 * 4]) / 1e6
+    config = model_config("tiny")
+    weights = sum(each.numel() for each in random_model(config, torch.device("cpu")).model.layers.parameters())
+    assert result["block_tflops"] == pytest.approx(64 * operations_per_token(config, weights, 8) / seconds / 1e12)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5-4b", "gpt-oss-20b", "gemma4"])
+def test_a_peer_refuses_mixed_rows_that_it_would_compute_wrongly(name):
+    (job,) = jobs(f"--systems resident --workload mixed --model {name}")
+    with pytest.raises(ValueError, match="attention on mixed rows"):
+        next(peers.measure(job, model_config(name), [], torch.device("meta")))
+
+
 def test_horizon_and_trl_train_the_same_lora_recipe(tmp_path, on_cpu):
     options = "--model tiny --workload lora --row-length 32 --warmup 0 --steps 1 --systems horizon,trl"
     (ours,), (peer,) = (worker.measure(job, tmp_path) for job in jobs(f"{options} --model-files {tmp_path}"))
