@@ -21,11 +21,11 @@ from horizon.checkpoint.quantised import (
     readable_form,
     remove_quantisation,
 )
-from horizon.checkpoint.torch_file import TorchFile
 from horizon.config.versions import missing_extra
 from horizon.errors import HorizonError, UsageError, first_paragraph
 from horizon.model.saved_adapter import ADAPTER_CONFIG
 from horizon.store.files import DamagedFileError, TensorFile, TensorReader, in_parallel
+from horizon.store.torch_file import TorchFile
 
 logger = logging.getLogger(__name__)
 

@@ -13,12 +13,14 @@ from huggingface_hub.errors import HFValidationError
 
 from horizon.config import TrainingArguments
 from horizon.errors import UsageError, first_paragraph
-from horizon.store.files import DamagedFileError, TensorFile, bytes_of
+from horizon.store.files import DamagedFileError, TensorFile, TensorReader, bytes_of
+from horizon.store.torch_file import TorchFile
 
 PREFIX = "base_model.model."
 """What peft's files put before a tensor's name in the model."""
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_TORCH_WEIGHTS = "adapter_model.bin"
 _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.model.v*", "*.tiktoken", "*.spm")
 _COMPUTED = (
     *("r", "lora_alpha", "lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern", "fan_in_fan_out"),
@@ -53,12 +55,7 @@ class SavedAdapter:
         self.settings = {key: self.config[key] for key in _COMPUTED if self.config.get(key) is not None}
         """The arguments of its `LoraConfig`."""
         try:
-            self._file = TensorFile(self.folder / ADAPTER_WEIGHTS)
-        except FileNotFoundError:
-            raise UsageError(
-                f"the adapter {name!r} has no {ADAPTER_WEIGHTS}: "
-                "load it with peft, and save it again with save_pretrained"
-            ) from None
+            self._file = self._open_weights()
         except (DamagedFileError, OSError) as error:
             raise UsageError(f"in the adapter {name!r}, {error}: download or copy it again") from error
         self._keys = {
@@ -98,6 +95,15 @@ class SavedAdapter:
                 digest.update(bytes_of(part))
         return digest.hexdigest()
 
+    def _open_weights(self) -> TensorReader:
+        if (path := self.folder / ADAPTER_WEIGHTS).exists():
+            return TensorFile(path)
+        if (path := self.folder / _TORCH_WEIGHTS).exists():
+            return TorchFile(path)
+        raise UsageError(
+            f"the adapter {self.name!r} has no {ADAPTER_WEIGHTS} or {_TORCH_WEIGHTS}: download or copy it again"
+        )
+
     def _read_config(self) -> dict[str, Any]:
         try:
             config = dict(json.loads((self.folder / ADAPTER_CONFIG).read_bytes()))
@@ -130,9 +136,12 @@ def _locate(name: str) -> Path:
     if folder.exists():
         raise UsageError(f"the adapter {name!r} is a file: give the folder that holds {ADAPTER_CONFIG}")
     try:
-        return Path(
-            snapshot_download(name, allow_patterns=[ADAPTER_WEIGHTS, *_SMALL_FILES], ignore_patterns="*checkpoint*/*")
-        )
+        for weights in (ADAPTER_WEIGHTS, _TORCH_WEIGHTS):
+            wanted = [weights, *_SMALL_FILES]
+            folder = Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns="*checkpoint*/*"))
+            if (folder / weights).exists():
+                break
+        return folder
     except HFValidationError:
         raise UsageError(f"the adapter {name!r} is neither a folder nor a valid Hub id: check the path") from None
     except Exception as error:  # The Hub's client passes on the exceptions of whichever HTTP library it uses.

@@ -1,13 +1,17 @@
 import json
 import os
 import pathlib
+import shutil
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from horizon.checkpoint.torch_file import TorchFile
+from horizon.checkpoint.merge import merge_adapter
 from horizon.errors import UsageError
+from horizon.model import saved_adapter
+from horizon.store.torch_file import TorchFile
 from tests.checkpoint.test_export import assert_same, distinct_model, loaded, tensors_in
 from tests.train.runs import LORA, finished, new_trainer, same_weights
 
@@ -59,6 +63,26 @@ def test_a_run_resumes_bit_for_bit(tmp_path, settings):
     resumed = new_trainer(tmp_path / "source", tmp_path / "again", **settings)
     resumed.train(resume_from_checkpoint=str(tmp_path / "run" / "checkpoint-1"))
     assert same_weights(resumed, unbroken)
+
+
+@pytest.mark.parametrize("place", ["folder", "hub"])
+def test_an_adapter_in_a_bin_file_merges_as_in_peft(tmp_path, monkeypatch, place):
+    distinct_model("llama").save_pretrained(tmp_path / "base")
+    config = LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(tmp_path / "base"), config)
+    adapted.save_pretrained(tmp_path / "adapter", safe_serialization=False)
+    assert not list((tmp_path / "adapter").glob("*.safetensors"))
+
+    def download(_, allow_patterns, **__):
+        (tmp_path / "cache").mkdir(exist_ok=True)
+        for path in [path for pattern in allow_patterns for path in (tmp_path / "adapter").glob(pattern)]:
+            shutil.copy(path, tmp_path / "cache")
+        return tmp_path / "cache"
+
+    monkeypatch.setattr(saved_adapter, "snapshot_download", download)
+    merge_adapter(tmp_path / "adapter" if place == "folder" else "owner/lora", tmp_path / "merged")
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    torch.testing.assert_close(merged.state_dict(), adapted.merge_and_unload().state_dict())
 
 
 def test_views_scalars_and_parameters_are_read_in_the_models_order(tmp_path):
