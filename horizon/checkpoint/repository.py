@@ -32,6 +32,7 @@ logger = logging.getLogger(__name__)
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 _TORCH_WEIGHTS, _TORCH_INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
+_COPY_AGAIN = "download or copy the model again"
 TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 AUXILIARY_PATTERNS = (
@@ -212,22 +213,23 @@ class Repository:
 
     @cached_property
     def _release(self) -> QuantisedRelease | None:
-        with self._naming_damage():
+        # Some releases that are whole, such as those with scales for each head, look the same as damaged ones.
+        with self._naming_damage(f"{_COPY_AGAIN}. If it is whole, Horizon needs its unquantised release"):
             return QuantisedRelease(self.quantised_form, self._saved_weights) if self.quantised_form else None
 
     def _open(self, name: str) -> TensorReader:
         path = self._fetch(name)
         if path is None:
-            raise UsageError(f"{self.name!r} lacks the weight file {name!r}: download or copy the model again")
+            raise UsageError(f"{self.name!r} lacks the weight file {name!r}: {_COPY_AGAIN}")
         with self._naming_damage():
             return TorchFile(path) if self._weights_or_index.startswith(_TORCH_WEIGHTS) else TensorFile(path)
 
     @contextmanager
-    def _naming_damage(self) -> Iterator[None]:
+    def _naming_damage(self, fix: str = _COPY_AGAIN) -> Iterator[None]:
         try:
             yield
         except (DamagedFileError, OSError) as error:
-            raise UsageError(f"in {self.name!r}, {error}: download or copy the model again") from error
+            raise UsageError(f"in {self.name!r}, {error}: {fix}") from error
 
     @cached_property
     def auxiliary_files(self) -> dict[str, bytes]:

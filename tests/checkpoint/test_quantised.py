@@ -266,6 +266,7 @@ def test_quantised_weights_whose_config_does_not_say_so_are_refused(folder):
         ({"quant_method": "fp8", "weight_block_size": [0, 128]}, "FP8 with weight_block_size [0, 128]"),
         ({"quant_method": "fp8", "activation_scheme": "static"}, "FP8 with static activation scales"),
         ({"quant_method": "fp8", "expert_dtype": "fp4"}, "FP8 with fp4 experts"),
+        ({"quant_method": "fp8", "modules_to_convert": ["ngram_embedding"]}, "FP8 with quantised embedding tables"),
         ({"group_size": 64, "bits": 4}, "with no quant_method"),
     ],
 )
@@ -273,6 +274,31 @@ def test_other_forms_are_refused_by_name(folder, settings, name):
     tiny_model("llama").save_pretrained(folder)
     edit_config(folder, quantization_config=settings)
     with pytest.raises(UsageError, match=re.escape(f"quantised ({name}) in a form that Horizon does not read")):
+        source_of(folder)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "name"),
+    [
+        ("llama", {"quantization_config": {"quant_method": "fp8"}, "expert_dtype": "fp4"}, "FP8 with fp4 experts"),
+        ("gpt2", {"quantization_config": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}}, "NF4 of Conv1D layers"),
+    ],
+)
+def test_the_models_own_settings_can_make_a_form_unreadable(folder, model_type, changes, name):
+    tiny_model(model_type).config.save_pretrained(folder)
+    edit_config(folder, **changes)
+    with pytest.raises(UsageError, match=re.escape(f"quantised ({name}) in a form that Horizon does not read")):
+        source_of(folder)
+
+
+def test_whole_releases_in_other_layouts_are_not_just_called_damaged(folder):
+    fp8_release(folder, "qwen3")
+    edit_weights(folder, {"model.layers.0.self_attn.k_proj.weight_scale_inv": torch.ones(7, 3)})
+    with pytest.raises(UsageError, match="If it is whole, Horizon needs its unquantised release"):
+        source_of(folder)
+    nf4_release(folder)
+    edit_weights(folder, {"model.layers.0.mlp.experts.gate_up_projs.0.weight.absmax": torch.ones(1)})
+    with pytest.raises(UsageError, match="use its MXFP4 or unquantised release"):
         source_of(folder)
 
 

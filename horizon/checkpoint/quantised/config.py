@@ -12,12 +12,14 @@ from horizon.checkpoint.quantised.nf4 import Nf4
 from horizon.errors import UsageError
 
 _KEY = "quantization_config"
+_CONV1D_TYPES = ("gpt2", "openai-gpt")
+"""Their weights are transposed before they are quantised, which a square one's shape would not show."""
 
 
 def readable_form(content: dict[str, Any]) -> QuantisedForm | None:
     """The form that a config.json names, if Horizon reads it."""
     settings = content.get(_KEY) or (content.get("text_config") or {}).get(_KEY)
-    form = _form_or_name(settings) if isinstance(settings, dict) else None
+    form = _form_or_name(settings, content) if isinstance(settings, dict) else None
     return form if isinstance(form, QuantisedForm) else None
 
 
@@ -25,7 +27,7 @@ def refuse_quantised(config: PreTrainedConfig) -> None:
     """Refuse a config that is still quantised: its form is not one that Horizon reads, or it is not from files."""
     for part in (config, config.get_text_config()):
         if settings := getattr(part, _KEY, None):
-            form = _form_or_name(settings if isinstance(settings, dict) else settings.to_dict())
+            form = _form_or_name(settings if isinstance(settings, dict) else settings.to_dict(), config.to_dict())
             if isinstance(form, QuantisedForm):
                 raise UsageError(
                     f"the model is quantised ({form.name}), and Horizon dequantises only from files: "
@@ -50,7 +52,7 @@ def dequantised_json(content: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in (content | dtypes | parts).items() if key != _KEY}
 
 
-def _form_or_name(settings: dict[str, Any]) -> QuantisedForm | str:
+def _form_or_name(settings: dict[str, Any], config: dict[str, Any]) -> QuantisedForm | str:
     """The form if Horizon reads it, or else what to call it. Absent keys mean what they do in transformers."""
     method = settings.get("quant_method")
     method = getattr(method, "value", method)
@@ -58,13 +60,18 @@ def _form_or_name(settings: dict[str, Any]) -> QuantisedForm | str:
         return "bitsandbytes' 8-bit"
     if settings.get("load_in_4bit"):
         kind = str(settings.get("bnb_4bit_quant_type", "fp4"))
+        if config.get("model_type") in _CONV1D_TYPES:
+            return f"{kind.upper()} of Conv1D layers"
         return Nf4() if kind == "nf4" else f"bitsandbytes' {kind.upper()}"
     if method == "mxfp4":
         return Mxfp4()
     if method != "fp8":
         return str(method or "with no quant_method")
-    if settings.get("expert_dtype", "fp8") != "fp8":
-        return f"FP8 with {settings['expert_dtype']} experts"
+    # DeepSeek-V4 has this key among the model's own.
+    if (experts := settings.get("expert_dtype") or config.get("expert_dtype") or "fp8") != "fp8":
+        return f"FP8 with {experts} experts"
+    if settings.get("modules_to_convert"):
+        return "FP8 with quantised embedding tables"
     if settings.get("activation_scheme") == "static":
         return "FP8 with static activation scales"
     match settings.get("weight_block_size", (128, 128)):

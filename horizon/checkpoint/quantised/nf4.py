@@ -11,6 +11,7 @@ from collections.abc import Iterator
 import torch
 
 from horizon.checkpoint.quantised.form import Files, QuantisedForm, QuantisedWeight, check_finite, unpack
+from horizon.errors import UsageError
 from horizon.store.files import DamagedFileError
 
 _SETTINGS = "quant_state.bitsandbytes__nf4"
@@ -24,6 +25,11 @@ class Nf4(QuantisedForm):
 
     def find_weights(self, files: Files) -> Iterator[QuantisedWeight]:
         names = {match[1] for name in files if (match := _PART.fullmatch(name))}
+        if any(".experts.gate_up_projs." in name for name in names):
+            raise UsageError(
+                "the model is quantised (NF4 with a layer for each of gpt-oss's experts) in a form that Horizon does "
+                "not read: use its MXFP4 or unquantised release"
+            )
         return (_Nf4Weight(name, files) for name in sorted(names))
 
 
