@@ -34,7 +34,6 @@ def measure(job: Job, scratch: Path) -> Iterator[dict[str, Any]]:
     timed_rows = rows[job.timed.start * job.rows_per_step : job.timed.stop * job.rows_per_step] if job.mixed else rows
     typical_length = sum(len(row) ** 2 for row in timed_rows) / sum(len(row) for row in timed_rows)
     token_operations = operations_per_token(config, active_parameters, typical_length)
-    block_operations = operations_per_token(config, count_parameters(config, blocks_only=True)[1], typical_length)
     # Read before any system runs, because Reflow narrows this thread's CPU affinity.
     machine = {"hardware": environment.hardware(), "versions": environment.versions()}
 
@@ -72,7 +71,8 @@ def measure(job: Job, scratch: Path) -> Iterator[dict[str, Any]]:
         on_gpu, peak_flops = device.type == "cuda", job.gpus * job.peak_tflops * 1e12
         blocks = {}
         if seconds := outcome.extra_columns.get("block_seconds"):
-            blocks["block_tflops"] = sum(step_tokens) / job.gpus * block_operations / seconds / 1e12
+            operations = operations_per_token(config, count_parameters(config, blocks_only=True)[1], typical_length)
+            blocks["block_tflops"] = sum(step_tokens) / job.gpus * operations / seconds / 1e12
         yield {
             "system": job.system,
             "model": job.model_label,

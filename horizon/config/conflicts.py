@@ -72,7 +72,7 @@ def _grpo_conflicts(args: "TrainingArguments") -> Iterator[str]:
         yield "stage: grpo needs a limit on a reply's length. Set max_completion_length."
     elif args.max_length is not None and args.max_length <= args.max_completion_length:
         yield "max_length counts a prompt and its reply. Raise it above max_completion_length, or remove it."
-    if args.packing or args.last_reply_only or not args.assistant_only_loss or args.completion_only_loss is False:
+    if args.packing or args.last_reply_only or _trains_on_prompts(args):
         yield (
             "stage: grpo trains on the sampled replies alone. "
             "Remove packing, last_reply_only, assistant_only_loss and completion_only_loss."
@@ -92,7 +92,7 @@ def _dpo_conflicts(args: "TrainingArguments") -> Iterator[str]:
         yield f"loss_weights has {len(args.loss_weights)} entries, and loss_type {len(names)}. Give one for each."
     elif args.label_smoothing and smoothed_loss(args) is None:
         yield f"label_smoothing has no meaning with loss_type: {args.loss_type}. Remove one."
-    elif not args.assistant_only_loss or args.completion_only_loss is False:
+    elif _trains_on_prompts(args):
         yield "stage: dpo scores only the replies. Remove assistant_only_loss and completion_only_loss."
     elif any(spec.format for spec in (*args.datasets, *args.eval_datasets)):
         yield "stage: dpo reads prompt, chosen and rejected. Remove the data set's format."
@@ -110,7 +110,7 @@ def _kto_conflicts(args: "TrainingArguments") -> Iterator[str]:
             "KTO's baseline needs the same micro-batches in every epoch, so the rows are shuffled only once. "
             "Remove train_sampling_strategy."
         )
-    if args.packing or args.last_reply_only or not args.assistant_only_loss or args.completion_only_loss is False:
+    if args.packing or args.last_reply_only or _trains_on_prompts(args):
         yield (
             "stage: kto scores each row's reply alone. "
             "Remove packing, last_reply_only, assistant_only_loss and completion_only_loss."
@@ -122,13 +122,17 @@ def _distill_conflicts(args: "TrainingArguments") -> Iterator[str]:
         yield "beta cannot be above 1 under stage: distill. 0 is KL(teacher, student), and 1 the reverse."
     if args.lmbda and args.max_completion_length is None:
         yield "lmbda needs a limit on a reply's length. Set max_completion_length."
-    if args.lmbda and (args.packing or not args.assistant_only_loss or args.completion_only_loss is False):
+    if args.lmbda and (args.packing or _trains_on_prompts(args)):
         yield (
             "lmbda samples a reply to each row's prompt. "
             "Remove packing, assistant_only_loss and completion_only_loss, or set lmbda: 0."
         )
     if args.lmbda == 1 and args.cross_entropy_weight:
         yield "cross_entropy_weight is for the data's replies, and lmbda: 1 trains on none. Remove one."
+
+
+def _trains_on_prompts(args: "TrainingArguments") -> bool:
+    return not args.assistant_only_loss or args.completion_only_loss is False
 
 
 def _best_model_conflicts(args: "TrainingArguments") -> Iterator[str]:

@@ -13,7 +13,7 @@ from horizon.config import TrainingArguments
 from horizon.config.arguments import packed_length
 from horizon.data.packing import best_fit
 from horizon.data.row import Row
-from horizon.data.rowsets import Rows, RowStream
+from horizon.data.rowsets import Rows, RowStream, known_rows
 from horizon.errors import UsageError
 
 PACKING_WINDOW_ROWS = 10_000
@@ -64,7 +64,7 @@ class Loader:
     @staticmethod
     def sample(rows: Rows | RowStream, args: TrainingArguments, count: int) -> list[list[list[Row]]]:
         """The micro-batches of a few steps that are like one rank's. A stream is not read for them."""
-        pool = rows if isinstance(rows, Rows) else rows.first_rows
+        pool = known_rows(rows)
         size = args.per_device_train_batch_size
         if capacity := packed_length(args):
             size *= max(int(capacity / rows.lengths.mean()), 1)

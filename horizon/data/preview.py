@@ -33,7 +33,7 @@ def preview(args: TrainingArguments, processor: Any, rows: Rows | RowStream, cou
         if STAGES[args.stage].rows == "labelled":
             titles = [f"Row {number}, labelled {str(row.columns[LABEL]).lower()}"]
         for title, document in zip(titles, row.documents, strict=True):
-            print(f"\n--- {title}: {len(document):,} tokens, {int((document.labels != IGNORED).sum()):,} trained ---")
+            print(f"\n--- {title}: {len(document):,} tokens, {document.targets:,} trained ---")
             print(_UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], _bracketed(document, tokenizer)))
     subject = "Rows" if isinstance(rows, Rows) else "The stream's first rows"
     print(f"\n{subject}: {summary(rows.counts, args)}.")

@@ -9,6 +9,8 @@ import torch
 import xxhash
 from PIL import Image
 
+from horizon.data.batch import IGNORED
+
 MAX_ROW_CHARACTERS = 1 << 24
 MAX_MESSAGES = 4096
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
@@ -76,6 +78,11 @@ class Row:
     @property
     def documents(self) -> list["Row"]:
         return [self] if self.rejected is None else [Row(self.input_ids, self.labels), self.rejected]
+
+    @property
+    def targets(self) -> int:
+        """How many tokens are trained on. Of a pair, in the chosen document."""
+        return int((self.labels != IGNORED).sum())
 
     @property
     def has_images(self) -> bool:

@@ -87,7 +87,7 @@ class StandInReplies(Rows):
     """What a run plans and compiles for before any reply exists: each prompt's group, with replies of full length."""
 
     def __init__(self, prompts: "Rows | RowStream", group_size: int, reply_tokens: int) -> None:
-        self._prompts = prompts if isinstance(prompts, Rows) else prompts.first_rows
+        self._prompts = known_rows(prompts)
         self._group_size, self.counts = group_size, prompts.counts
         self.lengths = np.repeat(prompts.lengths, group_size) + reply_tokens
         # Rows of one length would get graphs of one shape, which real replies do not fit.
@@ -136,6 +136,11 @@ class RowStream:
                 if record is not None:
                     times = math.ceil((index + 1) * source.weight) - math.ceil(index * source.weight)
                     yield from itertools.repeat((record, source.layout), times)
+
+
+def known_rows(rows: Rows | RowStream) -> Rows | list[Row]:
+    """Those that `lengths` describes: all of a set, or the first of a stream."""
+    return rows if isinstance(rows, Rows) else rows.first_rows
 
 
 def tallied(rows: list[Encoded]) -> Tally:

@@ -147,13 +147,9 @@ class HeadPass:
         self.correct = torch.zeros_like(self.targets.tokens, dtype=torch.bool)
         """Whether each target is the likeliest token. Either pass fills it in."""
 
-    @torch.no_grad()
     def forward(self) -> Tensor:
         """The log-probability of each target."""
-        result = torch.empty(len(self.targets.tokens), device=self._rows.device)
-        for chunk in self._chunks:
-            result[chunk], self.correct[chunk] = self._head.score(self._logits(chunk), self.targets.tokens[chunk])
-        return result
+        return self.forward_with(lambda chunk, logits: self._head.score(logits, self.targets.tokens[chunk]))
 
     @torch.no_grad()
     def forward_at(self, temperature: float) -> tuple[Tensor, Tensor]:

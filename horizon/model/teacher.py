@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from horizon.data.batch import IGNORED, Batch
+from horizon.data.batch import Batch
 from horizon.data.row import Row
 from horizon.model.head import HeadPass, LogitsProbe
 from horizon.model.losses import HeadLoss, HeadOutput
@@ -29,7 +29,7 @@ class TeacherStates(HeadLoss):
         states = head.target_states()
         on_host = torch.empty(states.shape, dtype=states.dtype, pin_memory=states.is_cuda)
         on_host.copy_(states, non_blocking=True)
-        counts = [int((row.labels != IGNORED).sum()) for row in batch.rows]
+        counts = [row.targets for row in batch.rows]
         self._states.update(zip(batch.rows, on_host.split(counts), strict=True))
         if self._probe is None:
             self._probe = head.probe.detached_copy()

@@ -1,7 +1,7 @@
 """Distillation: the student learns a teacher's whole distribution, on the data's replies or on its own."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -9,7 +9,7 @@ from horizon.config import TrainingArguments
 from horizon.data import Row, Rows, RowStream, Step
 from horizon.data.batch import IGNORED
 from horizon.data.prompts import prompt_of, with_reply
-from horizon.data.rowsets import ListedRows
+from horizon.data.rowsets import ListedRows, known_rows
 from horizon.data.tally import CHAT
 from horizon.errors import UsageError
 from horizon.generate import Sampling
@@ -37,12 +37,14 @@ class Distillation(Objective):
 
     def before_rows(self, rows: Rows | RowStream, original_model: Scorer) -> None:
         self._has_chats |= bool(rows.counts[CHAT])
-        if self._args.lmbda == 1 and isinstance(rows, Rows):
-            self._check_prompts(filter(_is_prompt_alone, rows))
 
-    def check_training_rows(self, rows: Iterable[Row]) -> None:
-        if self._args.lmbda:
-            self._check_prompts(rows)
+    def check_rows(self, rows: Rows | RowStream, *, train: bool) -> None:
+        """Any training row may be sampled for. In evaluation only a prompt alone is, which takes `lmbda: 1`."""
+        if self._args.lmbda == 1 or (train and self._args.lmbda):
+            assert self._args.max_completion_length is not None
+            prompts = (_prompt_of(row) for row in known_rows(rows) if train or not row.targets)
+            if longest := max(prompts, key=len, default=None):
+                self._models.check_prompt(longest, self._args.max_completion_length)
 
     def prepare(self, step: Step) -> Step:
         """The teacher needs none of the student's weights, so it runs while the last update is still queued."""
@@ -61,7 +63,7 @@ class Distillation(Objective):
         return self._loss(1 / max(totals.targets, 1), 0.0 if self._sampled else self._args.cross_entropy_weight)
 
     def step_statistics(self) -> dict[str, float]:
-        lengths = [int((row.labels != IGNORED).sum()) for row in self._sampled]
+        lengths = [row.targets for row in self._sampled]
         return {"completions/mean_length": sum(lengths) / len(lengths)} if lengths else {}
 
     def step_samples(self) -> list[dict[str, Any]]:
@@ -73,7 +75,7 @@ class Distillation(Objective):
         if self._args.lmbda < 1:
             return rows
         listed = list(rows)
-        prompts = list(filter(_is_prompt_alone, listed))
+        prompts = [row for row in listed if not row.targets]
         replies = dict(zip(prompts, self._with_own_replies(prompts, (_EVALUATING,)) if prompts else (), strict=True))
         return ListedRows([replies.get(row, row) for row in listed])
 
@@ -87,11 +89,6 @@ class Distillation(Objective):
         means = {name: value / max(targets, 1) for name, value in sums.items()}
         weight = self._args.cross_entropy_weight
         return {"loss": means["divergence"] + (weight and weight * means["cross_entropy"])} | means
-
-    def _check_prompts(self, rows: Iterable[Row]) -> None:
-        assert self._args.max_completion_length is not None
-        if longest := max(map(_prompt_of, rows), key=len, default=None):
-            self._models.check_prompt(longest, self._args.max_completion_length)
 
     def _sample_of(self, row: Row) -> dict[str, Any]:
         parts = [row.input_ids[mask].tolist() for mask in (row.labels == IGNORED, row.labels != IGNORED)]
@@ -120,10 +117,6 @@ class Distillation(Objective):
         # The teacher cannot read an id from the student's padding, so a reply ends before one.
         known = (list(itertools.takewhile(lambda token: token < size, reply.ids)) for reply in replies)
         return [with_reply(prompt, reply) for prompt, reply in zip(prompts, known, strict=True)]
-
-
-def _is_prompt_alone(row: Row) -> bool:
-    return bool((row.labels == IGNORED).all())
 
 
 def _prompt_of(row: Row) -> list[int]:

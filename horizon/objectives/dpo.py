@@ -16,7 +16,7 @@ from torch.nn.functional import logsigmoid
 from horizon.config import TrainingArguments
 from horizon.config.pair_losses import smoothed_loss, weighted_losses
 from horizon.data import Rows, RowStream, Step
-from horizon.data.batch import IGNORED, Batch
+from horizon.data.batch import Batch
 from horizon.model.head import HeadPass
 from horizon.model.losses import TOKEN_ACCURACY, HeadLoss, HeadOutput
 from horizon.objectives.custom import ComputeLoss, CustomLoss, RowLoss, by_row
@@ -116,7 +116,7 @@ class DirectPreference(CustomLoss):
             chosen, rejected = self._reference[row]
             row.columns.update(ref_chosen_logps=chosen, ref_rejected_logps=rejected)
         for rows in step.micro_batches if self._has_own_loss else ():
-            mean_length = sum(int((row.labels != IGNORED).sum()) for row in rows) / len(rows)
+            mean_length = sum(row.targets for row in rows) / len(rows)
             for row in rows:
                 row.columns[_MEAN_LENGTH] = mean_length  # See Note [Means over chosen tokens].
         return step

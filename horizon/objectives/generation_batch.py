@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from horizon.data import Row
-from horizon.objectives.policy_loss import count_targets
 
 _FILE = "replies.json"
 
@@ -26,7 +25,7 @@ class GenerationBatch:
 
     @property
     def targets(self) -> int:
-        return sum(map(count_targets, self.rows))
+        return sum(row.targets for row in self.rows)
 
 
 def save_batches(batches: dict[int, GenerationBatch], checkpoint: Path) -> None:

@@ -15,12 +15,12 @@ from horizon.config import TrainingArguments
 from horizon.data import Row, Rows, RowStream, Step
 from horizon.data.prompt_loader import PromptStep, Share
 from horizon.data.prompts import PROMPT, is_chat, with_reply
-from horizon.data.rowsets import ListedRows
+from horizon.data.rowsets import ListedRows, known_rows
 from horizon.generate import Sampling
 from horizon.model.losses import HeadLoss
 from horizon.objectives.advantages import advantages_of, mean_and_deviation, total_rewards
 from horizon.objectives.generation_batch import GenerationBatch, load_batches, save_batches
-from horizon.objectives.objective import Models, Objective, Scorer, Totals
+from horizon.objectives.objective import Models, Objective, Totals
 from horizon.objectives.policy_loss import (
     ADVANTAGE,
     EXTREMES,
@@ -30,7 +30,6 @@ from horizon.objectives.policy_loss import (
     WEIGHT,
     PolicyLoss,
     TemperedScores,
-    count_targets,
 )
 from horizon.objectives.rewards import Rewards, Scores
 from horizon.objectives.rollouts import Rollout, RolloutFunction, call_rollout_func, length_metrics, reward_arguments
@@ -65,11 +64,11 @@ class GroupRelativePolicy(Objective):
         self._seconds = dict.fromkeys(("sampling_seconds", "reward_seconds", "scoring_seconds"), 0.0)
         self._warned: set[str] = set()
 
-    def before_rows(self, rows: Rows | RowStream, original_model: Scorer) -> None:
+    def check_rows(self, rows: Rows | RowStream, *, train: bool) -> None:
         """A prompt that is too long to reply to is refused now, rather than at its step."""
         if self._rollout_func is None and len(rows.lengths):
             assert self._args.max_completion_length is not None
-            longest = (rows if isinstance(rows, Rows) else rows.first_rows)[int(rows.lengths.argmax())]
+            longest = known_rows(rows)[int(rows.lengths.argmax())]
             self._models.check_prompt(longest.input_ids.tolist(), self._args.max_completion_length)
 
     def prepare(self, step: Step) -> Step:
@@ -195,7 +194,7 @@ class GroupRelativePolicy(Objective):
         """Copies, since a step may hold a reply twice. `batches_in_step` is the step's size, in generation batches."""
         args, replies = self._args, len(batch.rows) * batches_in_step
         if args.loss_type == "grpo":
-            divisors = [replies * max(count_targets(row), 1) for row in rows]
+            divisors = [replies * max(row.targets, 1) for row in rows]
         elif args.loss_type == "dr_grpo":
             divisors = [replies * (args.max_completion_length or 0)] * len(rows)
         else:

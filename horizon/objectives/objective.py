@@ -84,8 +84,8 @@ class Objective(ABC):
     def before_rows(self, rows: Rows | RowStream, original_model: Scorer) -> None:  # noqa: B027
         """Called before a data set is trained or evaluated on. The scorer works only until training has begun."""
 
-    def check_training_rows(self, rows: Iterable[Row]) -> None:  # noqa: B027
-        """Refuse now what would otherwise end the run at its step. Of a stream, only the first rows are given."""
+    def check_rows(self, rows: Rows | RowStream, *, train: bool) -> None:  # noqa: B027
+        """Called for each data set as a run starts, to refuse what would otherwise end it at some later step."""
 
     def prepare(self, step: Step) -> Step:
         """Called just before each step. To change the rows' tokens, return a new step.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from horizon.config import TrainingArguments
 from horizon.data import Row
-from horizon.data.batch import IGNORED, Batch
+from horizon.data.batch import Batch
 from horizon.model.head import HeadPass
 from horizon.model.losses import HeadLoss, HeadOutput
 
@@ -44,7 +44,7 @@ class PolicyLoss(HeadLoss):
     def __init__(self, args: TrainingArguments, rows: Sequence[Row]) -> None:
         self._temperature, self._beta, self._corrects_kl = args.temperature, args.beta, args.use_bias_correction_kl
         self._low, self._high = 1 - args.epsilon, 1 + (args.epsilon if args.epsilon_high is None else args.epsilon_high)
-        self._targets = max(sum(map(count_targets, rows)), 1)
+        self._targets = max(sum(row.targets for row in rows), 1)
         self._sampled_targets = sum(int((~np.isnan(row.columns[SAMPLED])).sum()) for row in rows)
         self._waiting: list[tuple[list[int], dict[str, Tensor]]] = []
         """Each batch's rows' targets, and its figures by token. Reading those at once would wait for the device."""
@@ -52,7 +52,7 @@ class PolicyLoss(HeadLoss):
         """This rank's candidates for each of `EXTREMES`."""
 
     def __call__(self, head: HeadPass, batch: Batch) -> HeadOutput:
-        counts, train = [count_targets(row) for row in batch.rows], torch.is_grad_enabled()
+        counts, train = [row.targets for row in batch.rows], torch.is_grad_enabled()
         scores, entropies = head.forward_at(self._temperature)
 
         def by_token(name: str) -> Tensor:
@@ -92,7 +92,3 @@ class PolicyLoss(HeadLoss):
                 self.extremes += [(name, float(row.mean())) for row in np.split(clipped, np.cumsum(counts)) if len(row)]
             sums.update({name: float(share) for name, share in shares.items()})
         return {**sums}
-
-
-def count_targets(row: Row) -> int:
-    return int((row.labels != IGNORED).sum())

@@ -27,7 +27,7 @@ from horizon.checkpoint.source import Source
 from horizon.checkpoint.teacher import teacher_source
 from horizon.config import TrainingArguments
 from horizon.config.arguments import documents_per_row, hub_settings, settle_intervals
-from horizon.data import Loader, Row, RowStream, prepare, training_loader
+from horizon.data import Loader, Row, prepare, training_loader
 from horizon.dp import join
 from horizon.errors import UsageError
 from horizon.generate import Reply, Sampling
@@ -387,8 +387,7 @@ class Trainer:
         # Before restoring, so that evaluation rows which the checkpoint has not met still get the original model.
         for rows in setup.data.sets:
             setup.objective.before_rows(rows, self._score_with_original_model)
-        if (train := setup.data.train) is not None:
-            setup.objective.check_training_rows(train.first_rows if isinstance(train, RowStream) else train)
+            setup.objective.check_rows(rows, train=rows is setup.data.train)
         self._models.load_reference()
         self._models.load_teacher()
         sample = setup.sample_schedule()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from horizon.checkpoint.conversion import store_names
-from horizon.data import Rows
+from horizon.data.rowsets import known_rows
 from horizon.errors import UsageError
 from horizon.model.adapters import embedding_names
 from horizon.store import Store
@@ -87,7 +87,7 @@ def _untrained_tokens(setup: Setup, store: Store) -> list[str]:
 
 def _used_tokens(setup: Setup) -> set[int]:
     rows: Any = setup.data.train
-    sample = itertools.islice(rows if isinstance(rows, Rows) else rows.first_rows, _SAMPLED_ROWS)
+    sample = itertools.islice(known_rows(rows), _SAMPLED_ROWS)
     used = {token for row in sample for document in row.documents for token in document.input_ids.tolist()}
     settings = setup.blueprint.config.to_dict().items()
     return used - {value for key, value in settings if isinstance(value, int) and _MEDIA_TOKEN.fullmatch(key)}
