@@ -1,6 +1,7 @@
 """Laying a step's rows out as the batches that the engine runs. No layout changes the step's mathematics."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -27,10 +28,17 @@ class Batching:
     """Whether rows of unequal length may lie end to end."""
     common_length: int | None = None
     """Set if all the data's documents have one length. They then stay rectangular, where attention is faster."""
+    flat_from_tokens: float = math.inf
+    """A row of this length or more stays flat even if it is very long, since alone it would need a mask."""
     needs_mask: bool = False
     """Whether padding would count towards the loss unless it is masked."""
     few_widths: bool = False
     """Whether padded batches may be widened to one of a few sizes."""
+
+    @property
+    def always_flat(self) -> bool:
+        """Apart from very long rows that need no mask."""
+        return self.flat and not self.common_length and not self.data.has_images
 
     def groups(self, micro_batches: Sequence[Group]) -> list[Group]:
         if self.micro_batches == "dissolve":
@@ -62,7 +70,8 @@ class Batching:
 
     def _runs_flat(self, rows: Group) -> bool:
         # A very long row attends much faster on its own, through cuDNN, than through the variable-length kernel.
-        alone = len(rows) == 1 and len(rows[0].documents) == 1 and len(rows[0]) >= LONG_ROW_TOKENS
+        single = len(rows) == 1 and len(rows[0].documents) == 1
+        alone = single and LONG_ROW_TOKENS <= len(rows[0]) < self.flat_from_tokens
         # Images and token types can let tokens attend both ways, through a mask that a flat batch does not build.
         return self.flat and not alone and not any(row.images or row.inputs for row in rows)
 

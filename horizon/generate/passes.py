@@ -102,8 +102,7 @@ class Decoder:
             return self._views.get(site, value) if value is self.cache else value
 
         args, kwargs = tuple(map(own, args)), {key: own(value) for key, value in kwargs.items()}
-        shares_keys = "shared_kv_states" in kwargs
-        return self._inference.template.kernels.call_block(site.module, "keep", shares_keys, args, kwargs)
+        return self._inference.template.kernels.call_block(site.module, "keep", False, args, kwargs)
 
     def _to_host(self, tokens: Tensor, log_probabilities: Tensor) -> tuple[np.ndarray, np.ndarray]:
         result = tokens.cpu().numpy(), log_probabilities.cpu().numpy()

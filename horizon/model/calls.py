@@ -15,6 +15,8 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from transformers.utils.output_capturing import _active_collector
 
+from horizon.model.kernels import SHARED_KEYS
+
 
 class Tree:
     """A nest of containers with its tensors taken out."""
@@ -44,7 +46,8 @@ class Call:
         self._collected = [key for key, value in self._collector.items() if isinstance(value, list)]
         contents = {key: _contents(container) for key, container in self._shared.items()}
         self._arguments, self.inputs = Tree.split(arguments | contents)
-        self.has_side_outputs = bool(self._shared or self._collected)
+        self.has_side_outputs = bool(self._shared.keys() - {SHARED_KEYS} or self._collected)
+        """Other than shared keys and values, which a compiled block can give out."""
 
     def invoke(
         self, forward: Callable[[tuple[Any, ...], dict[str, Any]], Any], inputs: Sequence[Tensor]

@@ -9,6 +9,8 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreT
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from horizon.errors import UsageError
+from horizon.model.experts import use_grouped_experts
+from horizon.model.scans import take_over_scans
 
 
 def is_vision_language(config: PreTrainedConfig) -> bool:
@@ -51,4 +53,6 @@ def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype, *, trust_remote
         for name, tensor in model.state_dict(keep_vars=True).items():
             if re.search(pattern.replace("*", ".*"), name) and tensor.is_floating_point():
                 tensor.data = tensor.data.float()
+    use_grouped_experts(model)
+    take_over_scans(model)
     return model.train()

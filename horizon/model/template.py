@@ -19,6 +19,7 @@ from horizon.model.calls import Call
 from horizon.model.fp8 import use_fp8
 from horizon.model.head import Head, HeadInput, LogitsProbe, Targets
 from horizon.model.kernels import Kernels, Policy
+from horizon.model.mixing import Mixing
 from horizon.model.router import RouterLoss
 from horizon.model.units import RESIDENT, Site, find_sites
 from horizon.store import Layout, Unit
@@ -53,8 +54,7 @@ class Template:
         self.sites = find_sites(model)
         self.units = {unit.name: unit for unit in layout.units}
         self.resident = self.units[RESIDENT]
-        self._has_flat_kernel = attention.has_flat_kernel(model, self.device)
-        self._same_masks = blueprint.args.full_determinism and traits.drops_attention(model.config)
+        self._mixing = Mixing(model, self.device, full_determinism=blueprint.args.full_determinism)
         self.kernels = Kernels(self.device, fused=blueprint.fused, random=self.random)
         self.head = Head(self.sites[-1].module, self.kernels.fuse)  # type: ignore[arg-type]
         self._router_loss = RouterLoss(model) if traits.has_router_loss(model.config) else None
@@ -77,8 +77,9 @@ class Template:
         for site in self.sites[:-1]:
             site.module.forward = functools.partial(_pause, site)
             if site.kind == "block":
-                self.kernels.prepare_block(site.module)
+                self.kernels.prepare_block(site.module, hooked=self._router_loss is not None)
         self.sites[-1].module.forward = self._defer_head
+        _drop_unread_keys(self._modules)
         # Compiled, the final norm saves less for backward, which every micro-batch of a wave holds at the head.
         for module in self.model.get_decoder().children():
             if "Norm" in type(module).__name__:
@@ -91,7 +92,7 @@ class Template:
         flat = any(batch.flat for batch in batches)
         self.kernels.compiles = compiled and self.kernels.can_compile
         self.kernels.dynamic_shapes = any(batch.shape_varies for batch in batches)
-        self.kernels.graph_breaks = flat and not self._has_flat_kernel
+        self.kernels.graph_breaks = self._mixing.leaves_graph(flat=flat)
         if flat:
             attention.enable_flat_batches(self.model)
         if mlp_tokens:
@@ -141,8 +142,7 @@ class Template:
         targets = Targets.of(batch.labels, self.device)
         if self._router_loss:
             inputs["labels"] = self._to_device(batch.labels)
-        if batch.flat:
-            inputs["documents"] = attention.Documents(batch.lengths, self.device, each_alone=self._same_masks)
+        inputs |= self._mixing.arguments(batch)
         current = _Pass(pause)
 
         def call_model() -> Any:
@@ -175,6 +175,14 @@ def _pass_gradient_on(template: Callable[[], Any], parameter: Tensor) -> None:
     # Taken first: left there by a failure, it would be added to the next attempt's.
     gradient, parameter.grad = parameter.grad, None
     template().gradient_sink(parameter, gradient)
+
+
+def _drop_unread_keys(modules: Sequence[nn.Module]) -> None:
+    """Some layers leave their keys for later ones although none reads them. Each would be one more graph to compile."""
+    sharing = [vars(module) for module in modules if "store_full_length_kv" in vars(module)]
+    if all(layer.get("is_kv_shared_layer") is False for layer in sharing):
+        for layer in sharing:
+            layer["store_full_length_kv"] = False
 
 
 def _pause(site: Site, *args: Any, **kwargs: Any) -> Any:

@@ -109,7 +109,8 @@ def _workload(blueprint: Blueprint, files: Repository, may_run_flat: Callable[..
     if not row_tokens:
         raise UsageError("The model's config gives no longest row, so set max_length")
     same_masks = traits.drops_layers(config) or (blueprint.random and args.full_determinism)
-    return workload_for(args, row_tokens, size, kept=same_masks or traits.depends_on_split(config))
+    workload = workload_for(args, row_tokens, size, kept=same_masks or traits.depends_on_split(config))
+    return dataclasses.replace(workload, flat=not same_masks and row_tokens >= blueprint.costs.flat_from_tokens)
 
 
 def _source_of_rates(hardware: Hardware) -> str:

@@ -31,7 +31,7 @@ class ForwardPlanner:
         return plan
 
     def fits(self, plan: Plan, workload: Workload) -> bool:
-        shape = WaveShape(plan.wave_tokens, plan.batch_tokens, workload.row_tokens)
+        shape = WaveShape.planned(workload, plan.wave_tokens, plan.batch_tokens)
         return self._memory.forward_bytes(plan, shape) <= plan.usable_bytes
 
     def schedule(self, plan: Plan, batches: Sequence[Batch], least_waves: int) -> Schedule:

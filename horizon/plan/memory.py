@@ -8,6 +8,7 @@ from typing import Literal
 from horizon.data.batch import Batch
 from horizon.model.costs import BlockCost, ModelCosts
 from horizon.model.kernels import Policy
+from horizon.plan.workload import Workload
 from horizon.store import Layout, Unit
 from horizon.stream.schedule import MAX_WAITING_BATCHES
 
@@ -41,11 +42,17 @@ class WaveShape:
     last: bool = True
     counted_batches: int | None = None
     """Of a real wave, whose micro-batches may be uneven."""
+    flat: bool = False
+    """Whether all of its micro-batches are."""
 
     @staticmethod
     def of(batches: Sequence[Batch], *, first: bool = True, last: bool = True) -> "WaveShape":
         sizes, longest = [batch.padded_tokens for batch in batches], max(max(batch.lengths) for batch in batches)
-        return WaveShape(sum(sizes), max(sizes), longest, first, last, len(batches))
+        return WaveShape(sum(sizes), max(sizes), longest, first, last, len(batches), all(b.flat for b in batches))
+
+    @staticmethod
+    def planned(workload: Workload, tokens: int, batch_tokens: int) -> "WaveShape":
+        return WaveShape(tokens, min(batch_tokens, tokens), workload.row_tokens, flat=workload.flat)
 
     @property
     def batches(self) -> int:
@@ -114,7 +121,7 @@ class MemoryModel:
         teacher: "MemoryModel | None" = None,
     ) -> None:
         self.costs, self.element_bytes, self.fused, self._teacher = costs, element_bytes, fused, teacher
-        self._adds_at_once = on_gpu
+        self._adds_at_once, self._has_kernels = on_gpu, on_gpu and element_bytes == 2
         self.units = {unit.name: unit for unit in layout.units}
         blocks = [self.units[block.name] for block in costs.blocks]
         tables = [unit for unit in layout.units[1:] if unit not in blocks]
@@ -156,20 +163,20 @@ class MemoryModel:
     def _state_bytes(self, unit: Unit) -> int:
         return sum(kind.size_bytes(unit.state_elements) for kind in self._layout.kinds_of(unit.trainable[0]).values())
 
-    def kept_bytes(self, block: BlockCost, row_tokens: int, *, tiled: bool = False) -> float:
+    def kept_bytes(self, block: BlockCost, shape: WaveShape, *, tiled: bool = False) -> float:
         """For each token, with everything kept."""
-        elements = (block.kept - tiled * block.kept_in_mlp) * (1.0 if self.fused else _UNFUSED_FACTOR)
+        elements = block.kept - tiled * block.kept_in_mlp + (0 if self._has_kernels else block.kept_by_plain_scan)
+        eager = self.costs.eager_attention and not (shape.flat and self._has_kernels and self.costs.flat_kernel)
         # Eager attention saves its scores in fp32 and twice more in the compute dtype.
-        scores = self.costs.eager_attention * self.costs.heads * row_tokens * (4 + 2 * self.element_bytes)
-        return elements * self.element_bytes + scores
+        scores = eager * self.costs.heads * shape.row_tokens * (4 + 2 * self.element_bytes)
+        return elements * (1.0 if self.fused else _UNFUSED_FACTOR) * self.element_bytes + scores
 
-    def saved_bytes(self, block: BlockCost, policy: Policy, row_tokens: int) -> float:
+    def saved_bytes(self, block: BlockCost, policy: Policy, shape: WaveShape) -> float:
         """For each token, from the block's forward to its backward."""
         if policy == "keep":
-            return self.kept_bytes(block, row_tokens)
-        attention = self.costs.attention_width * self.element_bytes + 4 * self.costs.heads
+            return self.kept_bytes(block, shape)
         elements = (policy != "host") * self.costs.hidden + (policy == "products") * block.products
-        return elements * self.element_bytes + attention * (policy in ("attention", "products"))
+        return (elements + block.attention.saved * (policy in ("attention", "products"))) * self.element_bytes
 
     def stash_bytes(self, policies: Sequence[Policy], shape: WaveShape) -> int:
         return policies.count("host") * self._input_bytes(shape)
@@ -178,7 +185,7 @@ class MemoryModel:
         """The largest of the wave's peaks: at the head, in each block's backward, and at either embedding."""
         ahead = set(self.ahead_of(plan)) if shape.last else set()
         pairs = zip(self.costs.blocks, policies, strict=True)
-        saved = [shape.tokens * self.saved_bytes(block, policy, shape.row_tokens) for block, policy in pairs]
+        saved = [shape.tokens * self.saved_bytes(block, policy, shape) for block, policy in pairs]
         peaks = [
             self._at_embedding(plan, shape, ahead),
             *self._in_backward(plan, shape, policies, saved, ahead),
@@ -194,7 +201,7 @@ class MemoryModel:
         """Its pass, in waves of one of the student's batches, beside the weights that were updated ahead."""
         if not self._teacher:
             return 0
-        least = WaveShape(shape.batch_tokens, shape.batch_tokens, shape.row_tokens)
+        least = WaveShape(shape.batch_tokens, shape.batch_tokens, shape.row_tokens, flat=shape.flat)
         waiting_bytes = sum(unit.weight_bytes for unit in self.ahead_of(plan))
         return waiting_bytes + self._teacher.forward_bytes(replace(plan, head_tokens=256), least)
 
@@ -212,7 +219,7 @@ class MemoryModel:
 
     def forward_bytes(self, plan: Plan, shape: WaveShape) -> int:
         """The peak of a wave without gradients. A block then frees about half of what it would save, as it goes."""
-        working = max((self.kept_bytes(block, shape.row_tokens) for block in self.costs.blocks), default=0) / 2
+        working = max((self.kept_bytes(block, shape) for block in self.costs.blocks), default=0) / 2
         activations = 3 * self._input_bytes(shape) + max(working * shape.batch_tokens, self._logits_bytes(plan, shape))
         return int(self._fixed + self._table_weights + 2 * self._block_weights + activations)
 
@@ -295,10 +302,10 @@ class MemoryModel:
     def _working_bytes(self, plan: Plan, shape: WaveShape, block: BlockCost, policy: Policy) -> float:
         """What one micro-batch adds during the block's backward."""
         tiled = plan.mlp_tokens is not None
-        kept = self.kept_bytes(block, shape.row_tokens, tiled=tiled) * shape.batch_tokens
+        kept = self.kept_bytes(block, shape, tiled=tiled) * shape.batch_tokens
         kept += (plan.mlp_tokens or 0) * block.kept_in_mlp * self.element_bytes
         # Without tiles, these fit where the MLP's activations were.
-        attention = tiled * _ATTENTION_BACKWARD_FACTOR * self.costs.attention_width * self.element_bytes
-        saved = shape.batch_tokens * self.saved_bytes(block, policy, shape.row_tokens)
+        attention = tiled * _ATTENTION_BACKWARD_FACTOR * block.attention.saved * self.element_bytes
+        saved = shape.batch_tokens * self.saved_bytes(block, policy, shape)
         again = 0 if policy == "keep" else max(kept - saved, 0) if policy == "products" else kept
         return max(kept * _BACKWARD_FACTOR, attention * shape.batch_tokens) + again

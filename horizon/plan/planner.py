@@ -93,7 +93,8 @@ class Planner:
         self.forward = ForwardPlanner(self.memory, on_gpu=hardware.on_gpu)
         self.time = TimeModel(costs, layout, hardware, element_bytes, fp8=fp8, fused=fused)
         # Only compiled code is sure not to overwrite a matmul's output. With adapters they can outweigh all the rest.
-        lighter = all(self.memory.saved_bytes(b, "products", 0) < self.memory.kept_bytes(b, 0) for b in costs.blocks)
+        empty, memory = WaveShape(0, 0, 0), self.memory
+        lighter = all(memory.saved_bytes(b, "products", empty) < memory.kept_bytes(b, empty) for b in costs.blocks)
         possible = {"attention": costs.selective(fused), "products": costs.selective(fused) and fused and lighter}
         automatic = [policy for policy in _LADDER if possible.get(policy, True)]
         self._ladder = automatic if activations == "auto" else [policy for policy in _LADDER if policy == activations]
@@ -230,7 +231,7 @@ class Planner:
         if later:
             waves += [(others, False, False, later / others - 1), (others, False, True, 1.0)]
         shapes = [
-            (WaveShape(tokens, min(plan.batch_tokens, tokens), workload.row_tokens, is_first, is_last), count)
+            (replace(WaveShape.planned(workload, tokens, plan.batch_tokens), first=is_first, last=is_last), count)
             for tokens, is_first, is_last, count in waves
             if count
         ]
@@ -360,7 +361,11 @@ class Planner:
         least = workload.fixed_batch_tokens or min(step, row * workload.sides)
         high = min(step, max(workload.high_step, least))
         # Rows of unequal length cannot be cut evenly, and a whole step in one batch needs no sum of gradients.
-        limits = [largest >> halvings for halvings in range(6)] + [_FLAT_BATCH_FACTOR * largest] * bool(mix)
+        # Each batch writes the whole gradient of the experts, of which a token reaches only a few.
+        larger = [_FLAT_BATCH_FACTOR * largest] if mix else []
+        if any(block.expert_flops for block in self.costs.blocks) and self.hardware.on_gpu:
+            larger = [2 * largest, _FLAT_BATCH_FACTOR * largest]
+        limits = [largest >> halvings for halvings in range(6)] + larger
         fixed = workload.fixed_batch_tokens and not workload.joins_batches
         sizes = {least} if fixed else {min(high, max(least, limit)) for limit in limits}
         for batch, head in itertools.product(sorted(sizes, reverse=True), head_sizes):

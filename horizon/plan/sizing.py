@@ -31,9 +31,11 @@ def batching_of(
     random, router_loss = train and blueprint.random, train and traits.has_router_loss(config)
     # With full_determinism, a micro-batch draws the very masks that plain transformers would draw for its shape.
     same_masks = random and args.full_determinism
-    all_equal = length and isinstance(rows, Rows)
+    better_flat = bool(length and length >= blueprint.costs.flat_from_tokens)
+    all_equal = length and isinstance(rows, Rows) and not better_flat
     replaceable = blueprint.skeleton.config.get_text_config()._attn_implementation in ("sdpa", "eager")
     flat = data.collator is None and replaceable and (args.packing or not (same_masks or all_equal)) and may_run_flat()
+    length = None if flat and better_flat else length
     fixed = same_masks or any(traits.rescales_by_length(each.config) for each in (blueprint, blueprint.teacher) if each)
     # For an untested model with dropout, only the check of flat batches shows that its rows are independent.
     kept = fixed or (random and not (flat or tested)) or (train and traits.drops_layers(config))
@@ -44,6 +46,7 @@ def batching_of(
         flat=flat,
         # With packing, a kept micro-batch of equal rows is flat as well.
         common_length=None if args.packing and kept else length,
+        flat_from_tokens=blueprint.costs.flat_from_tokens,
         needs_mask=blueprint.needs_mask,
         few_widths=not (fixed or (router_loss and data.collator is not None)),
     )
@@ -57,6 +60,7 @@ def workload_of(args: TrainingArguments, batching: Batching, rows: Rows | RowStr
     if batching.few_widths and not batching.flat and not batching.common_length and longest < LONG_ROW_TOKENS:
         longest = padded_width(longest)
     bound = workload_for(args, longest, batch_size, kept=batching.micro_batches != "dissolve")
+    bound = replace(bound, flat=batching.always_flat, joins_batches=batching.micro_batches == "join")
     if not lengths.min() or (known and _common_length(args, rows)):
         return bound
     padded = batching.micro_batches == "keep" and not batching.flat
@@ -69,7 +73,7 @@ def workload_of(args: TrainingArguments, batching: Batching, rows: Rows | RowStr
         fixed = bound.fixed_batch_tokens and int(descending[:batch_size].sum())
         bound = replace(bound, step_tokens=int(descending[:count].sum()), fixed_batch_tokens=fixed)
     *usual, high = (min(tokens, bound.step_tokens) for tokens in (*mix.usual_steps, mix.high_step))
-    return replace(bound, mix=Mix(tuple(usual), high, mix.attended_row), joins_batches=batching.micro_batches == "join")
+    return replace(bound, mix=Mix(tuple(usual), high, mix.attended_row))
 
 
 def workload_for(args: TrainingArguments, row_tokens: int, batch_size: int, *, kept: bool) -> Workload:

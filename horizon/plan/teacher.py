@@ -29,7 +29,7 @@ class TeacherPlanner:
         """On the device. Over several waves, spare memory caches weights."""
         plan = self.forward.choose(workload, budget_bytes)
         tokens = min(plan.wave_tokens, workload.step_tokens)
-        shape = WaveShape(tokens, min(plan.batch_tokens, tokens), workload.row_tokens)
+        shape = WaveShape.planned(workload, tokens, plan.batch_tokens)
         needed_bytes = self.memory.forward_bytes(plan, shape)
         cached = self.memory.cached_units(plan.usable_bytes - needed_bytes) if tokens < workload.step_tokens else ()
         return needed_bytes + sum(self.memory.units[name].weight_bytes for name in cached)

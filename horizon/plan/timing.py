@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from horizon.data.batch import LONG_ROW_TOKENS
-from horizon.model.costs import ModelCosts
+from horizon.model.costs import AttentionCost, ModelCosts
 from horizon.model.kernels import Policy
 from horizon.plan.hardware import Hardware
 from horizon.plan.memory import AHEAD_STATE_BYTES, Plan, WaveShape
@@ -39,7 +39,12 @@ _HIDING_SHARE = 0.85
 _ELEMENTWISE_SHARE = 0.08
 """Norms, rotation and activation functions, against the projections of a forward pass."""
 _UNCOMPILED_SLOWDOWN = 2.0
-"""Of a block with experts or a scan, whose operators run one by one. Measured on OLMoE."""
+"""Of a block that cannot be compiled whole, and whose operators run one by one."""
+_EXPERTS_SLOWDOWN = 1.5
+"""Of grouped matrix products with their routing, against a dense block's."""
+_SCAN_FLOPS = 100
+"""A delta net takes as long as attention would for so many operations on each element of its state."""
+_WIDE_HEAD_SIZE, _WIDE_HEAD_SLOWDOWN = 256, 3.0
 _FP8_SPEED_UP = 1.35
 UNFUSED_SLOWDOWN = 1.35
 """Of a dense block and of the head, when nothing is compiled."""
@@ -115,9 +120,6 @@ class TimeModel:
         self, plan: Plan, shape: WaveShape, policies: Sequence[Policy], on_device: OnDevice, mix: Mix | None
     ) -> StepTime:
         costs, machine, batches, ahead = self._costs, self._hardware, shape.batches, on_device.ahead
-        attended: float = (mix.attended_row if mix else shape.row_tokens) + _ATTENTION_START_TOKENS * machine.on_gpu
-        attended *= _MIXED_ATTENTION_SLOWDOWN if mix and machine.on_gpu and attended < LONG_ROW_TOKENS else 1
-        attention = shape.tokens * costs.attention_flops(attended) / machine.attention_flops
         layer_input = shape.tokens * costs.hidden * self._element_bytes
         # Between waves an unheld gradient goes down and comes back, beside the weights.
         revisits = not shape.first and not plan.hold_gradients and plan.gradients == "host"
@@ -129,7 +131,9 @@ class TimeModel:
         compute += kept_bytes / machine.memory_bytes_per_second
         for block, policy in zip(costs.blocks, policies, strict=True):
             unit = self._units[block.name]
-            slowdown = self._unfused if block.dense else _UNCOMPILED_SLOWDOWN
+            attention = shape.tokens * self._attention_seconds(block.attention, shape, mix)
+            slowdown = self._unfused if block.whole else _UNCOMPILED_SLOWDOWN
+            slowdown *= 1 + (_EXPERTS_SLOWDOWN - 1) * block.expert_flops / max(block.flops, 1) * machine.on_gpu
             seconds_per_flop = shape.tokens / self._block_flops * slowdown
             projections, last = block.flops * seconds_per_flop, block.last_projection_flops * seconds_per_flop
             again = {"keep": 0, "products": _ELEMENTWISE_SHARE * projections}.get(policy, projections - last)
@@ -167,6 +171,18 @@ class TimeModel:
         overrun = self.update_seconds(plan, on_device)[1] - _HIDING_SHARE * (compute + wait)
         update_wait = max(self.update_wait(plan, hiding, on_device), overrun)
         return StepTime(compute + _STEP_SECONDS * machine.on_gpu, wait, update_wait)
+
+    def _attention_seconds(self, cost: AttentionCost, shape: WaveShape, mix: Mix | None) -> float:
+        """For each token of the forward pass."""
+        machine, row_tokens = self._hardware, mix.attended_row if mix else shape.row_tokens
+        if not machine.on_gpu:
+            return cost.flops(row_tokens) / machine.attention_flops
+        flops = cost.flops(row_tokens) + 2 * cost.width * _ATTENTION_START_TOKENS
+        if cost.heads and cost.heads.key_size > _WIDE_HEAD_SIZE:
+            flops *= _WIDE_HEAD_SLOWDOWN
+        elif (mix or shape.flat) and not LONG_ROW_TOKENS <= row_tokens < self._costs.flat_from_tokens:
+            flops *= _MIXED_ATTENTION_SLOWDOWN
+        return (flops + _SCAN_FLOPS * cost.state) / machine.attention_flops
 
     def update_wait(self, plan: Plan, forward_seconds: float, on_device: OnDevice = _NOTHING) -> float:
         """Forward cannot start before the embedding is updated, nor end before the last block is."""

@@ -73,7 +73,7 @@ class Trial:
             # As if every row were the longest, so that the real rows fit too.
             row_tokens, kept = settings.get("max_length", workload.row_tokens), bool(workload.fixed_batch_tokens)
             bound = workload_for(args, row_tokens, args.per_device_train_batch_size, kept=kept)
-            workload = replace(bound, joins_batches=workload.joins_batches)
+            workload = replace(bound, joins_batches=workload.joins_batches, flat=workload.flat)
         return Trial(blueprint, machine, workload, {**self.settings, **settings})
 
 

@@ -39,6 +39,8 @@ class Workload:
     """Unset, every step is taken to be the largest."""
     joins_batches: bool = False
     """Whether the micro-batches that must be kept whole may still share a larger batch."""
+    flat: bool = False
+    """Whether every batch is flat, so that attention needs no scores for all pairs of tokens."""
 
     @property
     def usual_steps(self) -> tuple[int, ...]:

@@ -78,7 +78,13 @@ def ensure_triton_cache() -> None:
     atexit.register(shutil.rmtree, temporary, ignore_errors=True)
 
 
-def remembered(kind: str, key: Any, compute: Callable[[], Any], max_age_seconds: float = math.inf) -> Any:
+def remembered(
+    kind: str,
+    key: Any,
+    compute: Callable[[], Any],
+    max_age_seconds: float = math.inf,
+    worth_keeping: Callable[[Any], bool] = lambda result: True,
+) -> Any:
     """What `compute` gave for this `key` in an earlier run, from the user's cache folder, or else what it gives now."""
     try:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "horizon"
@@ -89,9 +95,10 @@ def remembered(kind: str, key: Any, compute: Callable[[], Any], max_age_seconds:
         if abs(time.time() - path.stat().st_mtime) < max_age_seconds:
             return json.loads(path.read_bytes())
     result = compute()
-    with suppress(OSError):  # Without a cache, the next run computes it again.
-        folder.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(result))
+    if worth_keeping(result):
+        with suppress(OSError):  # Without a cache, the next run computes it again.
+            folder.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(result))
     return result
 
 

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from horizon.config.versions import installed
-from horizon.model.attention import has_flat_kernel
+from horizon.model.attention import all_heads, kernels_run, suits_kernels
 from horizon.model.blueprint import Blueprint
 from horizon.store.machine import usable_cores
 
@@ -21,8 +21,8 @@ def log_start_line(blueprint: Blueprint, *, compiled: bool, flat: bool) -> None:
     device, model = blueprint.device, blueprint.skeleton
     where = f"the {torch.cuda.get_device_name(device)} ({device})" if blueprint.on_gpu else "the CPU"
     attention = model.config.get_text_config()._attn_implementation.removeprefix("horizon_")
-    if flat and has_flat_kernel(model, device):
-        attention = "variable-length flash"
+    if flat and kernels_run(device, model.dtype) and suits_kernels(model):
+        attention = "tiled" if any(heads.needs_tiles for heads in all_heads(model)) else "variable-length flash"
     logger.info(
         "Computing on %s in %s, with %s kernels and %s attention. Host cores: %d. "
         "Horizon %s, torch %s, transformers %s.",

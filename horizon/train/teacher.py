@@ -70,7 +70,8 @@ class Teacher:
         planner, groups = plan.planner.teacher.forward, self._batching.groups(groups)
         sizes, longest = [count_tokens(rows) for rows in groups], max((len(r) for g in groups for r in g), default=1)
         fixed = max(sizes, default=1) if self._batching.micro_batches == "keep" else None
-        own_plan = self._plan_beside(held, planner, Workload(sum(sizes), longest, fixed), plan.current.budget_bytes)
+        workload = Workload(sum(sizes), longest, fixed, flat=self._batching.always_flat)
+        own_plan = self._plan_beside(held, planner, workload, plan.current.budget_bytes)
         schedule = planner.schedule(own_plan, self._batching.batches(groups, own_plan.batch_tokens), 0)
         head, names, store = model.template.head.linear, model.template.names, model.store
         bias = None if head.bias is None else store.weight(names[head.bias]).view(head.bias.shape)

@@ -93,7 +93,7 @@ def test_fused_gradients_match_peft():
 
 def test_adapted_blocks_are_still_compiled_whole_and_cost_less():
     full, lora = blueprint_of("qwen3"), blueprint_of("qwen3", **LORA | {"lora_r": 1, "lora_dropout": 0})
-    assert all(block.dense for block in lora.costs.blocks)
+    assert all(block.whole for block in lora.costs.blocks)
     assert 0.66 < lora.costs.flops_per_token(0) / full.costs.flops_per_token(0) < 0.75
     assert lora.costs.blocks[0].kept < 1.05 * full.costs.blocks[0].kept
     assert not lora.random

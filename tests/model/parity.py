@@ -27,10 +27,6 @@ PADDED_ONLY = [
     "llama4_text",
     "mamba2",
     "nemotron_h",
-    "qwen3_5",
-    "qwen3_5_moe_text",
-    "qwen3_5_text",
-    "qwen3_next",
     "zamba2",
 ]
 """The types whose flat rows do not equal the same rows alone."""

@@ -48,7 +48,7 @@ def compiler(monkeypatch, device):
     if device == "cpu":
         compile_ = torch.compile
         monkeypatch.setattr(torch, "compile", lambda function, options: compile_(function, backend="aot_eager"))
-        monkeypatch.setattr(attention, "_kernel_runs", lambda device, dtype: dtype == torch.bfloat16)
+        monkeypatch.setattr(attention, "kernels_run", lambda device, dtype: dtype == torch.bfloat16)
         monkeypatch.setattr(
             attention, "_varlen", lambda q, k, v, at, *_: varlen(q, k, v, at.bounds, at.longest.shape[0])
         )

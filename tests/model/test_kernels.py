@@ -1,0 +1,100 @@
+"""The kernels on their own, and the check that keeps a wrong one out of a run."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from horizon.config import TrainingArguments
+from horizon.model import attention, kernel_checks
+from horizon.model.attention import Heads
+from horizon.model.blueprint import Blueprint
+from horizon.model.experts import grouped_linear, sort_by_expert
+from horizon.model.tiled_attention import plain_attention
+from tests.helpers import tiny_config
+
+INTERPRETED = """
+import torch
+from horizon.model.attention import Heads
+from horizon.model.kernel_checks import attention_error
+for heads in Heads(16, 16, sinks=True), Heads(24, 16, capped=True):
+    print(attention_error(heads, torch.device("cpu"), torch.float32))
+"""
+
+
+def test_the_attention_kernels_in_tritons_interpreter():
+    pytest.importorskip("triton", minversion="3.7")
+    variables = os.environ | {"TRITON_INTERPRET": "1"}
+    done = subprocess.run([sys.executable, "-c", INTERPRETED], env=variables, capture_output=True, text=True)
+    errors = [float(line) for line in done.stdout.split()]
+    assert len(errors) == 2 and max(errors) < 1e-5, done.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "heads", [Heads(64, 64, sinks=True), Heads(256, 256, capped=True), Heads(512, 512), Heads(192, 128)], ids=str
+)
+def test_the_attention_kernels_on_the_gpu(heads):
+    assert kernel_checks.attention_error(heads, torch.device("cuda")) < 0.01
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_experts_without_rows_get_a_gradient_of_zero(device, transposed):
+    generator = torch.Generator().manual_seed(0)
+    choices = torch.tensor([1, 4, 2])[torch.randint(3, (37, 1), generator=generator)].to(device)
+    *_, expert_of_row, ends = sort_by_expert(choices, 6)
+    shapes = (37, 32), (6, 32, 48) if transposed else (6, 48, 32), (37, 48)
+    rows, weights, incoming = (torch.randn(shape, generator=generator).to(device, torch.bfloat16) for shape in shapes)
+    exact = [rows.float().requires_grad_(), weights.float().requires_grad_()]
+    expected = torch.einsum("ri,rio->ro", exact[0], (exact[1] if transposed else exact[1].mT)[expert_of_row])
+    expected.backward(incoming.float())
+
+    torch.full_like(weights, torch.nan)  # The allocator gives this memory out next.
+    output = grouped_linear(rows.requires_grad_(), weights.requires_grad_(), ends, transposed)
+    output.backward(incoming)
+    for found, wanted in ((output, expected), (rows.grad, exact[0].grad), (weights.grad, exact[1].grad)):
+        torch.testing.assert_close(found.float(), wanted, rtol=0.01, atol=0.01)
+    assert not weights.grad[[0, 3, 5]].any()
+
+
+@pytest.fixture
+def attention_kernel(monkeypatch, tmp_path):
+    """A stand-in on the CPU, whose keys' gradient is `factor` times the right one. It counts its calls."""
+
+    def kernel(scoring, query, key, value, bounds):
+        kernel.calls += 1
+        key = key * kernel.factor - key.detach() * (kernel.factor - 1)
+        parts = zip(*(each[None].split(bounds.diff().tolist(), 1) for each in (query, key, value)), strict=True)
+        return torch.cat([plain_attention(scoring, *part)[0] for part in parts])
+
+    kernel.calls, kernel.factor = 0, 1
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(attention, "kernels_run", lambda device, dtype: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a card")
+    monkeypatch.setattr(kernel_checks, "tiled_attention", kernel)
+    return kernel
+
+
+def trusted(model_type):
+    blueprint = Blueprint(tiny_config(model_type), TrainingArguments(use_cpu=True))
+    return kernel_checks.trusted_kernels(blueprint.skeleton, blueprint.device)
+
+
+def test_a_kernel_that_passes_is_checked_once(attention_kernel, caplog):
+    assert trusted("gpt_oss") == trusted("gpt_oss") == {kernel_checks.ATTENTION}
+    assert attention_kernel.calls == 1 and "not used" not in caplog.text
+
+
+def test_a_kernel_with_a_wrong_gradient_is_left_out_and_tried_again_next_time(attention_kernel, caplog):
+    attention_kernel.factor = 2
+    assert not trusted("gpt_oss")
+    assert "The kernel for attention is not used" in caplog.text and "off by 100%" in caplog.text
+    attention_kernel.factor = 1
+    assert trusted("gpt_oss")
+
+
+def test_a_kernel_that_cannot_run_is_left_out(attention_kernel, caplog):
+    assert not trusted("qwen3_5_text")
+    assert "The kernel for linear attention is not used" in caplog.text and "it fails with" in caplog.text
