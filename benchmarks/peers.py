@@ -24,6 +24,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from benchmarks import flat
 from benchmarks.job import LEARNING_RATE, MAX_GRAD_NORM, Job, Outcome
 from benchmarks.shapes import first_layer_only, random_model
+from horizon.model.delta_rule import skip_tuning
 from horizon.store.machine import usable_cores
 
 
@@ -74,6 +75,8 @@ def measure(job: Job, config: Any, rows: list[np.ndarray], device: torch.device)
         settings["micro_batch_rows"] = len(groups[0][0])
     if device.type == "cuda":
         _use_liger(config.model_type)
+        if "linear_attention" in (getattr(config, "layer_types", None) or ()):
+            skip_tuning(device)  # transformers then runs fla's kernels just as Horizon does.
         settings["liger"] = {"loss_chunk_tokens": job.loss_chunk_tokens}
         if job.mixed:
             # As in Horizon. Otherwise the cached blocks of one micro-batch are of no use to a slightly larger one.
@@ -146,6 +149,7 @@ def _use_liger(model_type: str) -> None:
     """Patch transformers for every model of this type that the process builds from now on."""
     import liger_kernel.transformers as liger
     from liger_kernel.transformers.model.qwen3 import lce_forward
+    from liger_kernel.transformers.monkey_patch import MODEL_TYPE_TO_APPLY_LIGER_FN
 
     if model_type == "olmoe":
         # Liger has no patch for OLMoE, whose norms, rotation and loss are Qwen3's. The experts keep torch's grouped_mm.
@@ -154,7 +158,7 @@ def _use_liger(model_type: str) -> None:
         olmoe.apply_rotary_pos_emb = liger.liger_rotary_pos_emb
         olmoe.OlmoeForCausalLM.forward = lce_forward
     else:
-        getattr(liger, f"apply_liger_kernel_to_{model_type}")()
+        MODEL_TYPE_TO_APPLY_LIGER_FN[model_type]()
 
 
 def _micro_batches(job: Job, config: Any, groups: list[list[np.ndarray]], *, liger: bool) -> list[MicroBatch]:

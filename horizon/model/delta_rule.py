@@ -53,12 +53,12 @@ def _passes(query: Tensor, value: Tensor) -> tuple[Any, Any]:
     from fla.ops.gated_delta_rule.chunk_fwd import chunk_gated_delta_rule_fwd
 
     if query.shape[-1] == value.shape[-1] == _TUNED_SIZE:
-        _skip_tuning(query.device)
+        skip_tuning(query.device)
     return chunk_gated_delta_rule_fwd, chunk_gated_delta_rule_bwd
 
 
 @functools.cache
-def _skip_tuning(device: torch.device) -> None:
+def skip_tuning(device: torch.device) -> None:
     if torch.version.hip or torch.cuda.get_device_capability(device)[0] != _HOPPER:
         return
     for path, chosen in _HOPPER_TUNING.items():

@@ -171,7 +171,7 @@ class Kernels:
     def prepare_block(self, block: nn.Module, *, hooked: bool) -> None:
         """If it is `hooked`, transformers collects outputs of its parts, which no compiled graph can give out."""
         for part in block.modules() if self.can_compile else ():
-            part.__class__ = _without_hub_kernels(type(part))
+            part.__class__ = _without_hub_kernels(type(part))  # type: ignore[arg-type]
         if self.can_compile and compiles_whole(block) and not hooked:
             self._whole.add(block)
         elif self.can_compile:

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import torch
@@ -15,7 +15,10 @@ from horizon.checkpoint.vocabulary import Vocabulary
 from horizon.config import TrainingArguments
 from horizon.data.row import digest
 from horizon.errors import HorizonError, UsageError, first_paragraph
-from horizon.model.skeleton import is_vision_language
+from horizon.model.attention import kernels_run
+from horizon.model.device import choose_device, uses_bf16
+from horizon.model.kernel_checks import checks_for
+from horizon.model.skeleton import build_skeleton, is_vision_language
 from horizon.store.machine import remembered
 from horizon.verify.compare import verify
 
@@ -61,7 +64,19 @@ def verify_recipe(args: TrainingArguments) -> str:
     subject = f"'{config.model_type}', on {'flat' if flat else 'padded'} rows{' and images' if images else ''},"
     if not report.ok:
         raise HorizonError(f"{subject} does not match plain transformers: {report}.")
-    return f"{subject} matches plain transformers: {report}."
+    return "\n".join([f"{subject} matches plain transformers: {report}.", *_verify_kernels(config, args)])
+
+
+def _verify_kernels(config: PreTrainedConfig, args: TrainingArguments) -> Iterator[str]:
+    """Those that the model would run on this GPU, whatever an earlier run remembered of them."""
+    device = choose_device(args)
+    dtype = torch.bfloat16 if uses_bf16(device, args.bf16) else torch.float32
+    if kernels_run(device, dtype):
+        for check in checks_for(build_skeleton(config, dtype, trust_remote_code=args.trust_remote_code), device):
+            verdict = (
+                f"is left out of training, because {fault}" if (fault := check.fault()) else "matches plain PyTorch"
+            )
+            yield f"On this GPU, the kernel for {check.kind} {verdict}."
 
 
 def may_run_flat(config: PreTrainedConfig, args: TrainingArguments, *, images: bool) -> bool:

@@ -28,6 +28,21 @@ def sizes(hidden, intermediate, layers, heads, key_value_heads, vocabulary, **ot
 
 EXPERTS = {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 TOWER = {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "num_heads": 16, "out_hidden_size": 3584}
+GEMMA_4 = sizes(2816, 2112, 30, 16, 8, 262144, tie_word_embeddings=True, sliding_window=1024) | {
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 2,
+}
+GEMMA_4_TOWER = {
+    "hidden_size": 1152,
+    "intermediate_size": 4304,
+    "num_hidden_layers": 27,
+    "head_dim": 72,
+} | dict.fromkeys(("num_attention_heads", "num_key_value_heads"), 16)
 # The type, the settings, and billions of parameters.
 MODELS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": (
@@ -46,6 +61,13 @@ MODELS = {
         {"text_config": sizes(3584, 18944, 28, 28, 4, 152064), "vision_config": TOWER, "tie_word_embeddings": False},
         8.3,
     ),
+    "Qwen/Qwen3.5-9B": (
+        "qwen3_5",
+        {"text_config": sizes(4096, 12288, 32, 16, 4, 248320), "vision_config": {"out_hidden_size": 4096}},
+        9.4,
+    ),
+    "openai/gpt-oss-20b": ("gpt_oss", sizes(2880, 2880, 24, 64, 8, 201088, num_local_experts=32), 20.9),
+    "google/gemma-4-26B-A4B-it": ("gemma4", {"text_config": GEMMA_4, "vision_config": GEMMA_4_TOWER}, 25.8),
     "meta-llama/Llama-3.1-8B-Instruct": ("llama", sizes(4096, 14336, 32, 32, 8, 128256), 8.0),
     "mistralai/Mistral-Large-Instruct-2411": ("mistral", sizes(12288, 28672, 88, 96, 8, 32768), 122.6),
 }

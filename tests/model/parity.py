@@ -39,7 +39,9 @@ def plain_model(config, dtype=torch.float32, noise=0.1):
     fresh = type(config).from_dict(config.to_dict())
     options = {"dtype": dtype, "attn_implementation": "eager", "experts_implementation": "eager"}
     model = auto_class(config).from_config(fresh, **options)
-    for parameter in model.parameters():
+    for name, parameter in model.named_parameters():
+        if name.endswith("linear_attn.A_log"):
+            parameter.data.fill_(-3)  # The state then lasts, and the decay's gradient is more than rounding.
         parameter.data.copy_((parameter + noise * torch.randn(parameter.shape)).bfloat16())
     return model.train()
 

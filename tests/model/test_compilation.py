@@ -10,7 +10,7 @@ from torch._dynamo.utils import counters
 from transformers import TrainerCallback
 
 from horizon import Trainer, TrainingArguments
-from horizon.model import attention
+from horizon.model import attention, kernel_checks
 from horizon.model.blueprint import Blueprint
 from horizon.model.kernels import Kernels
 from tests.helpers import logged, padded, random_rows, tiny_config, tiny_model
@@ -48,6 +48,7 @@ def compiler(monkeypatch, device):
     if device == "cpu":
         compile_ = torch.compile
         monkeypatch.setattr(torch, "compile", lambda function, options: compile_(function, backend="aot_eager"))
+        monkeypatch.setattr(kernel_checks, "trusted_kernels", lambda model, device: frozenset())
         monkeypatch.setattr(attention, "kernels_run", lambda device, dtype: dtype == torch.bfloat16)
         monkeypatch.setattr(
             attention, "_varlen", lambda q, k, v, at, *_: varlen(q, k, v, at.bounds, at.longest.shape[0])

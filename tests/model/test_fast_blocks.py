@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch._dynamo.utils import counters
+from transformers import AutoConfig
 
 from horizon.model import attention, delta_rule, kernel_checks, tiled_attention
 from horizon.stream.schedule import Schedule, Wave
@@ -119,25 +120,23 @@ def as_on_a_gpu(monkeypatch):
     torch._dynamo.reset()
 
 
-def model_of(config, **options):
-    """Its delta nets forget slowly, so that their state matters."""
-    model = plain_model(config, **options)
-    for name, parameter in model.named_parameters():
-        if name.endswith("A_log"):
-            parameter.data.fill_(-3)
-    return model
-
-
 def varying(rows):
     batch = flat(rows)
     batch.shape_varies = True
     return batch
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+def gemma4_with_tower():
+    experts = {"enable_moe_block": True, "top_k_experts": 2, "num_kv_shared_layers": 0}
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "position_embedding_size": 8}
+    text = TINY_CONFIGS["gemma4_text"] | WINDOWED | experts
+    return AutoConfig.for_model("gemma4", text_config=text, vision_config=tower)
+
+
+@pytest.mark.parametrize("model_type", [*FAMILIES, "gemma4"])
 def test_a_block_is_one_graph_for_any_documents(as_on_a_gpu, model_type):
-    config = tiny_config(model_type, **FAMILIES[model_type])
-    model, first, second = model_of(config), documents(70, 9), documents(7, 16, 3)
+    config = gemma4_with_tower() if model_type == "gemma4" else tiny_config(model_type, **FAMILIES[model_type])
+    model, first, second = plain_model(config), documents(70, 9), documents(7, 16, 3)
     with rig_of(config, model, torch_compile=True) as rig:
         policies = {block.name: "products" for block in rig.blueprint.costs.blocks}
         rig.step(Schedule([Wave([varying(first)], policies)]), 1.0, train=True)
@@ -152,7 +151,7 @@ def test_a_block_is_one_graph_for_any_documents(as_on_a_gpu, model_type):
 @pytest.mark.parametrize("compiled", [False, True], ids=["uncompiled", "in-parts"])
 def test_the_operators_beside_a_router_loss(as_on_a_gpu, model_type, compiled):
     config = tiny_config(model_type, **(WINDOWED if model_type == "gpt_oss" else HYBRID))
-    model, rows = model_of(config), documents(21, 9)
+    model, rows = plain_model(config), documents(21, 9)
     step = engine_step(config, model, [flat(rows)], ["attention"], torch_compile=compiled)
     assert_same_step(step, plain_step(model, [padded(rows)]))
     assert not counters["graph_break"]
@@ -160,7 +159,7 @@ def test_the_operators_beside_a_router_loss(as_on_a_gpu, model_type, compiled):
 
 def test_padded_rows_take_the_scans_kernel_too(as_on_a_gpu):
     config = tiny_config("qwen3_5_text", **HYBRID)
-    model, batches = model_of(config), [padded(documents(21, 9, 14))]
+    model, batches = plain_model(config), [padded(documents(21, 9, 14))]
     assert_same_step(engine_step(config, model, batches, ["attention"]), plain_step(model, batches))
 
 
@@ -178,7 +177,7 @@ REAL_HEADS = {
 def test_each_gradient_is_within_twice_the_error_of_plain_bf16(model_type, caplog):
     sizes = {"hidden_size": 256, "intermediate_size": 256, "max_position_embeddings": 1024}
     config = tiny_config(model_type, **sizes | REAL_HEADS[model_type])
-    exact_model, bf16_model = model_of(config, noise=0.02), plain_model(config, torch.bfloat16)
+    exact_model, bf16_model = plain_model(config, noise=0.02), plain_model(config, torch.bfloat16)
     bf16_model.load_state_dict(exact_model.state_dict())
     # Many tokens and several draws, since the error of one small tensor in one step is a matter of luck.
     steps = [documents(700 + draw, 65, 300, 3, 513) for draw in range(6)]

@@ -13,6 +13,7 @@ from horizon.model.attention import Heads
 from horizon.model.blueprint import Blueprint
 from horizon.model.experts import grouped_linear, sort_by_expert
 from horizon.model.tiled_attention import plain_attention
+from horizon.verify import gate
 from tests.helpers import tiny_config
 
 INTERPRETED = """
@@ -93,6 +94,16 @@ def test_a_kernel_with_a_wrong_gradient_is_left_out_and_tried_again_next_time(at
     assert "The kernel for attention is not used" in caplog.text and "off by 100%" in caplog.text
     attention_kernel.factor = 1
     assert trusted("gpt_oss")
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "matches plain PyTorch"), (2, "is left out of training")])
+def test_verify_reports_the_kernels(attention_kernel, monkeypatch, tmp_path, factor, verdict):
+    tiny_config("gpt_oss").save_pretrained(tmp_path / "model")
+    monkeypatch.setattr(gate, "kernels_run", lambda device, dtype: True)
+    monkeypatch.setattr(kernel_checks, "trusted_kernels", lambda model, device: frozenset())  # for the step on the CPU
+    attention_kernel.factor = factor
+    report = gate.verify_recipe(TrainingArguments(model_name_or_path=str(tmp_path / "model"), use_cpu=True))
+    assert f"the kernel for attention {verdict}" in report
 
 
 def test_a_kernel_that_cannot_run_is_left_out(attention_kernel, caplog):

@@ -306,7 +306,7 @@ def test_the_most_waves_that_are_allowed_drift_by_less_than_two_thirds_of_a_perc
     assert 0.001 < relative_error(*gradients) < 0.0066
 
 
-def test_blocks_that_share_keys_and_values_are_planned_to_recompute_everything():
+def test_blocks_that_give_out_router_logits_are_planned_to_recompute_everything():
     def again(model_type, policy):
         planner = planner_of(tiny_config(model_type, hidden_size=2048, intermediate_size=8192), 76)
         plan, shape = choose_plan(planner, Workload(65536, 2048)), WaveShape(65536, 16384, 2048)
@@ -316,6 +316,20 @@ def test_blocks_that_share_keys_and_values_are_planned_to_recompute_everything()
         ]
         return seconds[0].compute - seconds[1].compute
 
-    assert again("gemma4_text", "attention") == again("gemma4_text", "recompute") > 0
-    assert again("qwen3", "attention") < again("qwen3", "recompute")
-    assert planner_of(tiny_config("gemma4_text"), 76)._ladder == ["host", "recompute", "keep"]
+    assert again("qwen3_moe", "attention") == again("qwen3_moe", "recompute") > 0
+    assert again("gemma4_text", "attention") < again("gemma4_text", "recompute")
+    assert planner_of(tiny_config("qwen3_moe"), 76)._ladder == ["host", "recompute", "keep"]
+
+
+def test_rows_with_sinks_fit_only_if_they_are_flat():
+    planner = planner_of(model_config("gpt-oss-20b", layers=2), 40)
+    assert choose_plan(planner, Workload(32768, 32768, flat=True))
+    with pytest.raises(UsageError, match="Rows of 32768 tokens need"):
+        choose_plan(planner, Workload(32768, 32768))
+
+
+def test_a_window_costs_only_its_own_keys():
+    costs = planner_of(model_config("gemma3-4b", layers=6), 76).costs
+    *windowed, full = (block.attention.flops(32768) for block in costs.blocks)
+    pairs = sum(min(token + 1, 1024) for token in range(32768)), 32768 * 32769 // 2
+    assert windowed == [pytest.approx(full * pairs[0] / pairs[1], rel=1e-3)] * 5

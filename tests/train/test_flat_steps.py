@@ -79,6 +79,22 @@ def test_equal_rows_stay_rectangular_beside_an_unequal_evaluation_set(make, monk
     assert [batch.labels.shape for batch in batches_run(monkeypatch, trainer.train)] == [(6, 24)]
 
 
+@pytest.mark.parametrize(
+    ("model_type", "changes", "is_flat"),
+    [
+        ("mistral", {"sliding_window": 24}, True),
+        ("mistral", {"sliding_window": 25}, False),
+        ("gemma2", {"attn_implementation": "eager"}, True),
+    ],
+    ids=["window", "window-past-the-rows", "soft-cap"],
+)
+def test_equal_rows_run_flat_if_they_would_need_a_mask(make, monkeypatch, model_type, changes, is_flat):
+    model, rows = tiny_model(model_type, **changes), random_rows(6, shortest=24)
+    trainer = make(model, rows)
+    assert [batch.flat for batch in batches_run(monkeypatch, trainer.train)] == [is_flat]
+    assert logged(trainer, "loss") == pytest.approx([model(**padded(rows)).loss.item()], rel=1e-5)
+
+
 class Stream(torch.utils.data.IterableDataset):
     def __iter__(self):
         return iter(ROWS)

@@ -177,7 +177,7 @@ def test_a_model_that_cannot_run_flat_says_so_once(model_type, notes):
 
 
 def test_an_error_in_the_check_of_flat_batches_is_quoted(monkeypatch, notes):
-    monkeypatch.setattr(attention, "_attend_in_buckets", lambda *_: 1 / 0)
+    monkeypatch.setattr(attention, "_attend_padded", lambda *_: 1 / 0)
     assert not may_run_flat(tiny_config("llama"), ARGS, images=False)
     assert "cannot take flat batches (division by zero)" in notes[-1]
 
