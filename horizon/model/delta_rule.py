@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from horizon.model.device import is_hopper
+
 CHUNK_TOKENS = 64
-_HOPPER = 9
 _HOPPER_TUNING: dict[str, dict[str, int]] = {
     "common.gate.chunk_gate_cumsum_fwd_scalar_kernel": {"num_warps": 1},
     "common.gate.chunk_gate_cumsum_bwd_scalar_kernel": {"num_warps": 1},
@@ -59,7 +60,7 @@ def _passes(query: Tensor, value: Tensor) -> tuple[Any, Any]:
 
 @functools.cache
 def skip_tuning(device: torch.device) -> None:
-    if torch.version.hip or torch.cuda.get_device_capability(device)[0] != _HOPPER:
+    if not is_hopper(device):
         return
     for path, chosen in _HOPPER_TUNING.items():
         module, _, name = path.rpartition(".")

@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 _BF16_CAPABILITY = (8, 0)
 _TRITON_CAPABILITY = (7, 0)
+_HOPPER = 9
 _OR_CPU = "or set use_cpu: true to train on the CPU"
 
 
@@ -69,6 +70,10 @@ def may_fuse(device: torch.device, asked: bool | None) -> bool:
         return True
     logger.warning("%s, so fused kernels are left out and training is slower", cause)
     return False
+
+
+def is_hopper(device: torch.device) -> bool:
+    return not torch.version.hip and torch.cuda.get_device_capability(device)[0] == _HOPPER
 
 
 def _is_older_than(device: torch.device, capability: tuple[int, int]) -> bool:

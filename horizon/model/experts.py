@@ -14,9 +14,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface
 
+from horizon.model.device import is_hopper
+
 _NAME = "horizon_grouped"
 _ALIGNMENT = 8
 """The elements of bf16 that the GPU's kernel wants each line of a matrix to be a multiple of."""
+_MOST_GROUPS = 1023
 
 
 def use_grouped_experts(model: PreTrainedModel) -> None:
@@ -126,8 +129,9 @@ def _(choices: Tensor, count: int) -> tuple[Tensor, ...]:
     )
 
 
-def _kernel_takes(*matrices: Tensor) -> bool:
-    return all(each.is_cuda and each.dtype == torch.bfloat16 and not each.shape[-1] % _ALIGNMENT for each in matrices)
+def _kernel_takes(ends: Tensor, *matrices: Tensor) -> bool:
+    aligned = all(each.dtype == torch.bfloat16 and not each.shape[-1] % _ALIGNMENT for each in matrices)
+    return ends.is_cuda and len(ends) <= _MOST_GROUPS and aligned
 
 
 def _groups(ends: Tensor) -> Iterator[slice]:
@@ -138,7 +142,7 @@ def _groups(ends: Tensor) -> Iterator[slice]:
 def grouped_linear(rows: Tensor, weights: Tensor, ends: Tensor, transposed: bool) -> Tensor:
     """`weights` is [experts, outputs, inputs], or if `transposed` [experts, inputs, outputs]."""
     matrices = weights if transposed else weights.mT
-    if _kernel_takes(rows, weights, weights.mT):
+    if _kernel_takes(ends, rows, weights, weights.mT):
         return nn.functional.grouped_mm(rows.contiguous(), matrices, offs=ends)
     return torch.cat([rows[group] @ matrix for group, matrix in zip(_groups(ends), matrices, strict=True)])
 
@@ -151,9 +155,13 @@ def _(rows: Tensor, weights: Tensor, ends: Tensor, transposed: bool) -> Tensor:
 @torch.library.custom_op("horizon::grouped_outer_products", mutates_args=())
 def _grouped_outer_products(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     """Summed over each expert's rows."""
-    if _kernel_takes(left, right):
-        return nn.functional.grouped_mm(left.contiguous().T, right.contiguous(), offs=ends)
-    return torch.stack([left[group].T @ right[group] for group in _groups(ends)])
+    if not _kernel_takes(ends, left, right):
+        return torch.stack([left[group].T @ right[group] for group in _groups(ends)])
+    sums = nn.functional.grouped_mm(left.contiguous().T, right.contiguous(), offs=ends)
+    if is_hopper(left.device):
+        return sums
+    # Other kernels may leave an empty group's result unwritten: https://github.com/pytorch/pytorch/issues/172439
+    return sums.masked_fill_((ends.diff(prepend=ends.new_zeros(1)) == 0)[:, None, None], 0)
 
 
 @_grouped_outer_products.register_fake

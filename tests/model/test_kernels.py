@@ -41,8 +41,10 @@ def test_the_attention_kernels_on_the_gpu(heads):
     assert kernel_checks.attention_error(heads, torch.device("cuda")) < 0.01
 
 
-@pytest.mark.parametrize("transposed", [False, True])
-def test_experts_without_rows_get_a_gradient_of_zero(device, transposed):
+@pytest.mark.parametrize(("transposed", "hopper"), [(False, True), (True, True), (False, False)])
+def test_experts_without_rows_get_a_gradient_of_zero(device, monkeypatch, transposed, hopper):
+    if not hopper:
+        monkeypatch.setattr("horizon.model.experts.is_hopper", lambda device: False)
     generator = torch.Generator().manual_seed(0)
     choices = torch.tensor([1, 4, 2])[torch.randint(3, (37, 1), generator=generator)].to(device)
     *_, expert_of_row, ends = sort_by_expert(choices, 6)
