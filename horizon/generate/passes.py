@@ -13,6 +13,7 @@ from transformers import Cache, DynamicCache
 from horizon.generate.cache import RowCache, column_tensors
 from horizon.generate.cuda_graph import RecordedStep, record
 from horizon.generate.sampling import Sampling, draw
+from horizon.model.scans import is_delta_net
 from horizon.model.span_attention import own_attention, step_attention, using_attention
 from horizon.model.units import Site
 from horizon.stream.inference import CallSite, Inference
@@ -61,6 +62,8 @@ class Decoder:
         self._inference, self.cache, self._sampling, self._compiled = inference, cache, sampling, compiled
         self._device = device = inference.template.device
         self._views = {site: cache.for_layer(index) for site, index in layer_of.items()}
+        self._delta_nets = {site for site in inference.template.sites if any(map(is_delta_net, site.module.modules()))}
+        """They find their state by their layer's number, so each would be compiled anew."""
         self._columns = torch.arange(cache.width, device=device)
         # A step's inputs: each row's token and start, then the column; and each row's random numbers.
         self._integers = torch.zeros(2 * cache.rows + 1, dtype=torch.int64, device=device)
@@ -102,7 +105,8 @@ class Decoder:
             return self._views.get(site, value) if value is self.cache else value
 
         args, kwargs = tuple(map(own, args)), {key: own(value) for key, value in kwargs.items()}
-        return self._inference.template.kernels.call_block(site.module, "keep", False, args, kwargs)
+        uncompiled = site in self._delta_nets
+        return self._inference.template.kernels.call_block(site.module, "keep", uncompiled, args, kwargs)
 
     def _to_host(self, tokens: Tensor, log_probabilities: Tensor) -> tuple[np.ndarray, np.ndarray]:
         result = tokens.cpu().numpy(), log_probabilities.cpu().numpy()

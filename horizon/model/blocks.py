@@ -23,7 +23,12 @@ def compiles_whole(block: nn.Module) -> bool:
     others -= {child for part in block.modules() if is_delta_net(part) for child in part.children()}
     if any(map(is_grouped, others)) and not any(map(adapts_weight, block.modules())):
         others -= {part for part in others if is_grouped(part) or _is_matrix(part)}
-    return not others
+    return not others and not any(map(_clamps_its_weights, block.modules()))
+
+
+def _clamps_its_weights(module: nn.Module) -> bool:
+    """Gemma 3n's AltUp does so in place, in a way that only uncompiled code leaves out of the weight's version."""
+    return "prediction_coefs" in module._modules
 
 
 def _is_matrix(module: nn.Module) -> bool:

@@ -1,6 +1,7 @@
 """All that is known of a run before any weight exists: where it computes, its units, and what they cost."""
 
 import copy
+import functools
 from collections.abc import Collection
 
 import torch
@@ -11,7 +12,7 @@ from horizon.config import TrainingArguments
 from horizon.config.arguments import disables_dropout, teacher_arguments
 from horizon.config.versions import warn_if_untested
 from horizon.errors import UsageError
-from horizon.model import traits
+from horizon.model import kernel_checks, traits
 from horizon.model.adapters import Adapters, has_dropout
 from horizon.model.costs import model_costs
 from horizon.model.device import choose_device, may_fuse, uses_bf16
@@ -75,6 +76,16 @@ class Blueprint:
         """Whether a training pass draws random numbers."""
         self.needs_mask = traits.has_router_loss(self.config)
         """Whether padding would count towards the loss unless it is masked."""
+
+    @functools.cached_property
+    def trusted_kernels(self) -> frozenset[str]:
+        """The kinds of Triton kernel that the model may use here. They are checked, unless an earlier run did that."""
+        return kernel_checks.trusted_kernels(self.skeleton, self.device)
+
+    @property
+    def lacks_kernels(self) -> bool:
+        """Whether this machine's GPU runs plain torch where a kernel would need less memory."""
+        return self.on_gpu and not kernel_checks.needed_kernels(self.skeleton) <= self.trusted_kernels
 
     @property
     def text_units(self) -> list[Unit]:

@@ -54,8 +54,14 @@ class Check:
 
 def checks_for(model: PreTrainedModel, device: torch.device) -> Iterator[Check]:
     """Of the Triton kernels that this model would run."""
-    if not attention.kernels_run(device, model.dtype) or not can_compile():
-        return
+    return _checks(model, device) if attention.kernels_run(device, model.dtype) and can_compile() else iter(())
+
+
+def needed_kernels(model: PreTrainedModel) -> set[str]:
+    return {check.kind for check in _checks(model, torch.device("meta"))}
+
+
+def _checks(model: PreTrainedModel, device: torch.device) -> Iterator[Check]:
     for heads in sorted(attention.all_heads(model)):
         if heads.needs_tiles and max(heads.key_size, heads.value_size) <= MAX_HEAD_SIZE:
             yield Check(ATTENTION, heads, functools.partial(attention_error, heads, device))

@@ -1,5 +1,6 @@
 """What the layers that mix tokens, attention and scans, are told of a batch, and which kernels they may use."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -11,10 +12,13 @@ from horizon.model.documents import Documents
 
 
 class Mixing:
-    """One model's, on one device. Making it checks the kernels, unless an earlier run has."""
+    """One model's, on one device, where the `trusted` kinds of kernel have passed their checks."""
 
-    def __init__(self, model: PreTrainedModel, device: torch.device, *, full_determinism: bool) -> None:
-        trusted = kernel_checks.trusted_kernels(model, device)
+    def __init__(
+        self, model: PreTrainedModel, device: torch.device, trusted: Collection[str], *, full_determinism: bool
+    ) -> None:
+        self.always: dict[str, Any] = {"plain_scans": True} if any(map(scans.could_call_fla, model.modules())) else {}
+        """The arguments of every pass, also of one with a cache. See Note [Scan functions]."""
         self._device = device
         self._has_tiles, self._has_scan_kernel = kernel_checks.ATTENTION in trusted, kernel_checks.SCAN in trusted
         self._scans = any(map(scans.is_delta_net, model.modules()))
@@ -30,7 +34,7 @@ class Mixing:
 
     def arguments(self, batch: Batch) -> dict[str, Any]:
         """For the model's forward, which hands them on to every layer."""
-        arguments: dict[str, Any] = {}
+        arguments = dict(self.always)
         if batch.flat:
             options = {"has_kernel": self._has_tiles, "each_alone": self._same_masks}
             arguments["documents"] = Documents(batch.lengths, self._device, **options)

@@ -2,9 +2,10 @@
 
 Note [Scan functions]
 transformers has no registry for these two. Its layers call them by name, with the model's keyword arguments, so each is
-wrapped in the module that defines it. A call without `scanned`, as from any other model in the process, goes on to
-transformers' own choice. On the CPU it goes to the plain function, since transformers 5.17 would choose fla's kernel
-for any device once that is installed.
+wrapped in the module that defines it. So are its other functions that turn into fla's kernels once that is installed.
+Horizon's passes either give `scanned`, or ask for `plain_scans`, so they never run a kernel that was not checked. Any
+other call, as from the user's own model, goes on to transformers' choice. On the CPU it goes to the plain function,
+since transformers 5.17 would choose fla's kernel there too.
 """
 
 import functools
@@ -22,7 +23,8 @@ from transformers.activations import ACT2FN
 from horizon.model.delta_rule import CHUNK_TOKENS, delta_rule
 from horizon.model.documents import Documents
 
-_SCAN, _CONVOLUTION, _STEP = "torch_chunk_gated_delta_rule", "causal_conv1d_fn", "torch_recurrent_gated_delta_rule"
+_SCAN, _CONVOLUTION = "torch_chunk_gated_delta_rule", "causal_conv1d_fn"
+_FROM_FLA = _SCAN, "torch_recurrent_gated_delta_rule", "chunk_kimi_delta_attention", "recurrent_kimi_delta_attention"
 _SIZES = "num_k_heads", "num_v_heads", "head_k_dim", "head_v_dim"
 _NORM_EPSILON = 1e-6
 _wrapped: set[str] = set()
@@ -40,8 +42,7 @@ class ScannedDocuments(Documents):
 
 def is_delta_net(module: nn.Module) -> bool:
     """Whether it is a layer of a module that has these functions, and has the sizes by which they all go."""
-    names = vars(sys.modules.get(type(module).__module__, np))
-    return {_SCAN, _CONVOLUTION} <= names.keys() and all(name in vars(module) for name in _SIZES)
+    return {_SCAN, _CONVOLUTION} <= _functions_beside(module).keys() and all(name in vars(module) for name in _SIZES)
 
 
 def sizes_of(layer: nn.Module) -> tuple[int, ...]:
@@ -49,19 +50,28 @@ def sizes_of(layer: nn.Module) -> tuple[int, ...]:
     return tuple(vars(layer)[name] for name in _SIZES)
 
 
+def could_call_fla(module: nn.Module) -> bool:
+    return not _functions_beside(module).keys().isdisjoint(_FROM_FLA)
+
+
+def _functions_beside(module: nn.Module) -> dict[str, Any]:
+    """All that is defined where its class is."""
+    return getattr(sys.modules.get(type(module).__module__), "__dict__", {})
+
+
 def take_over_scans(model: PreTrainedModel) -> None:
     """See Note [Scan functions]."""
-    for name in {type(module).__module__ for module in model.modules() if is_delta_net(module)} - _wrapped:
+    for name in {type(module).__module__ for module in model.modules() if could_call_fla(module)} - _wrapped:
         functions = vars(sys.modules[name])
-        for key, within_documents in ((_SCAN, _scan), (_CONVOLUTION, _convolve), (_STEP, None)):
-            if key in functions:
-                functions[key] = _wrap(functions[key], within_documents)
+        own = {_SCAN: _scan, _CONVOLUTION: _convolve} if _SCAN in functions else {}
+        for key in functions.keys() & {*_FROM_FLA, *own}:
+            functions[key] = _wrap(functions[key], own.get(key))  # type: ignore[arg-type]
         _wrapped.add(name)
 
 
 def plain_scan(layer: nn.Module) -> Callable[..., Any]:
     """transformers' scan in torch's own operators."""
-    return _plain(vars(sys.modules[type(layer).__module__])[_SCAN])
+    return _plain(_functions_beside(layer)[_SCAN])
 
 
 def _plain(function: Any) -> Callable[..., Any]:
@@ -73,12 +83,12 @@ def _plain(function: Any) -> Callable[..., Any]:
 def _wrap(theirs: Any, within_documents: Callable[..., Any] | None) -> Callable[..., Any]:
     plain = _plain(theirs)
 
-    def call(first: Tensor, *args: Any, scanned: ScannedDocuments | None = None, **kwargs: Any) -> Any:
+    def call(first: Tensor, *args: Any, scanned: Any = None, plain_scans: bool = False, **kwargs: Any) -> Any:
         if scanned is not None and within_documents is not None:
             return within_documents(plain, scanned, first, *args, **kwargs)
         # The plain function would ignore bounds, which transformers takes or refuses.
         has_bounds = kwargs.get("cu_seqlens") is not None or kwargs.get("seq_idx") is not None
-        return (theirs if first.is_cuda or has_bounds else plain)(first, *args, **kwargs)
+        return (theirs if (first.is_cuda and not plain_scans) or has_bounds else plain)(first, *args, **kwargs)
 
     return functools.update_wrapper(call, plain)
 

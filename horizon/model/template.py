@@ -54,7 +54,9 @@ class Template:
         self.sites = find_sites(model)
         self.units = {unit.name: unit for unit in layout.units}
         self.resident = self.units[RESIDENT]
-        self._mixing = Mixing(model, self.device, full_determinism=blueprint.args.full_determinism)
+        self._mixing = Mixing(
+            model, self.device, blueprint.trusted_kernels, full_determinism=blueprint.args.full_determinism
+        )
         self.kernels = Kernels(self.device, fused=blueprint.fused, random=self.random)
         self.head = Head(self.sites[-1].module, self.kernels.fuse)  # type: ignore[arg-type]
         self._router_loss = RouterLoss(model) if traits.has_router_loss(model.config) else None
@@ -132,7 +134,7 @@ class Template:
         context, current = copy_context(), _Pass(pause)
         context.run(_pass.set, current)
         no_router_loss = {"output_router_logits": False} if self._router_loss else {}
-        output = context.run(self.model, **inputs, **no_router_loss, return_dict=True)
+        output = context.run(self.model, **inputs, **no_router_loss, **self._mixing.always, return_dict=True)
         if current.hidden is None or not isinstance(output.logits, LogitsProbe):
             raise self._refusal("its logits are not its head's output for each token")
         return current.hidden, output.logits

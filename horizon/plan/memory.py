@@ -16,6 +16,8 @@ USABLE_SHARE = 0.94
 """Of the device budget. The rest is for the allocator's fragments and the model's error."""
 _UNFUSED_FACTOR = 1.8
 """Separate kernels also save each norm's fp32 copies and each activation function's input."""
+_UNFUSED_SCAN_SHARE = 0.1
+"""Of what a plain scan saves. Beside the scan's kernel, an uncompiled convolution saves an fp32 copy for each tap."""
 _BACKWARD_FACTOR = 0.55
 """A block's backward makes temporaries of this size, relative to what its forward saved."""
 _ATTENTION_BACKWARD_FACTOR = 6.5
@@ -118,10 +120,11 @@ class MemoryModel:
         element_bytes: int,
         fused: bool,
         on_gpu: bool,
+        lacks_kernels: bool,
         teacher: "MemoryModel | None" = None,
     ) -> None:
         self.costs, self.element_bytes, self.fused, self._teacher = costs, element_bytes, fused, teacher
-        self._adds_at_once, self._has_kernels = on_gpu, on_gpu and element_bytes == 2
+        self._adds_at_once, self._has_kernels = on_gpu, on_gpu and element_bytes == 2 and not lacks_kernels
         self.units = {unit.name: unit for unit in layout.units}
         blocks = [self.units[block.name] for block in costs.blocks]
         tables = [unit for unit in layout.units[1:] if unit not in blocks]
@@ -165,7 +168,8 @@ class MemoryModel:
 
     def kept_bytes(self, block: BlockCost, shape: WaveShape, *, tiled: bool = False) -> float:
         """For each token, with everything kept."""
-        elements = block.kept - tiled * block.kept_in_mlp + (0 if self._has_kernels else block.kept_by_plain_scan)
+        scan_share = 1 if not self._has_kernels else 0 if self.fused else _UNFUSED_SCAN_SHARE
+        elements = block.kept - tiled * block.kept_in_mlp + scan_share * block.kept_by_plain_scan
         eager = self.costs.eager_attention and not (shape.flat and self._has_kernels and self.costs.flat_kernel)
         # Eager attention saves its scores in fp32 and twice more in the compute dtype.
         scores = eager * self.costs.heads * shape.row_tokens * (4 + 2 * self.element_bytes)

@@ -82,9 +82,8 @@ class Planner:
         teacher = blueprint.teacher
         self.teacher = TeacherPlanner(teacher, hardware, element_bytes=element_bytes, fused=fused) if teacher else None
         beside = self.teacher.memory if self.teacher else None
-        self.memory = MemoryModel(
-            costs, layout, element_bytes=element_bytes, fused=fused, on_gpu=hardware.on_gpu, teacher=beside
-        )
+        machine = {"on_gpu": hardware.on_gpu, "lacks_kernels": blueprint.lacks_kernels}
+        self.memory = MemoryModel(costs, layout, element_bytes=element_bytes, fused=fused, teacher=beside, **machine)
         self.gpu_state = limit = gpu_state or blueprint.args.offload.gpu_state
         can_keep = limit and not (samples or hardware.shares_store) and (has_triton or not hardware.on_gpu)
         limit_bytes = 0 if not can_keep else limit if isinstance(limit, int) else math.inf

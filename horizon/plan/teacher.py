@@ -17,7 +17,12 @@ class TeacherPlanner:
         self._costs, self._layout, self._hardware = teacher.costs, teacher.layout, hardware
         self._slowdown = UNFUSED_SLOWDOWN if hardware.on_gpu and not fused else 1
         self.memory = MemoryModel(
-            teacher.costs, teacher.layout, element_bytes=element_bytes, fused=fused, on_gpu=hardware.on_gpu
+            teacher.costs,
+            teacher.layout,
+            element_bytes=element_bytes,
+            fused=fused,
+            on_gpu=hardware.on_gpu,
+            lacks_kernels=teacher.lacks_kernels,
         )
         self.forward = ForwardPlanner(self.memory, on_gpu=hardware.on_gpu)
 

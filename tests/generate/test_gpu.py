@@ -27,7 +27,9 @@ def test_greedy_replies_equal_transformers(model_type):
     assert_greedy(model, PROMPTS, replies, tolerance=1e-3)
 
 
-@pytest.mark.parametrize(("model_type", "compiled"), [("mistral", True), ("qwen3_moe", False)])
+@pytest.mark.parametrize(
+    ("model_type", "compiled"), [("mistral", True), ("qwen3_moe", False), ("qwen3_5_moe_text", True)]
+)
 def test_bf16_replies_are_the_models_and_memory_goes_back(model_type, compiled):
     model = lively_model(model_type).bfloat16().float()
     with trainer_of(model, "cuda", bf16=True, torch_compile=compiled) as trainer:

@@ -157,6 +157,13 @@ def test_the_operators_beside_a_router_loss(as_on_a_gpu, model_type, compiled):
     assert not counters["graph_break"]
 
 
+def test_a_block_that_clamps_its_weights_trains_with_compiled_parts(as_on_a_gpu):
+    config = tiny_config("gemma3n_text", **WINDOWED, num_kv_shared_layers=0, activation_sparsity_pattern=[0.0] * 2)
+    model, rows = plain_model(config), documents(21, 9)
+    step = engine_step(config, model, [flat(rows)], ["keep"], torch_compile=True)
+    assert_same_step(step, plain_step(model, [padded([row]) for row in rows]))
+
+
 def test_padded_rows_take_the_scans_kernel_too(as_on_a_gpu):
     config = tiny_config("qwen3_5_text", **HYBRID)
     model, batches = plain_model(config), [padded(documents(21, 9, 14))]

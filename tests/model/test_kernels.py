@@ -13,6 +13,8 @@ from horizon.model.attention import Heads
 from horizon.model.blueprint import Blueprint
 from horizon.model.experts import grouped_linear, sort_by_expert
 from horizon.model.tiled_attention import plain_attention
+from horizon.plan import Hardware, Planner
+from horizon.plan.memory import WaveShape
 from horizon.verify import gate
 from tests.helpers import tiny_config
 
@@ -106,6 +108,19 @@ def test_verify_reports_the_kernels(attention_kernel, monkeypatch, tmp_path, fac
     attention_kernel.factor = factor
     report = gate.verify_recipe(TrainingArguments(model_name_or_path=str(tmp_path / "model"), use_cpu=True))
     assert f"the kernel for attention {verdict}" in report
+
+
+def test_a_run_without_its_kernel_is_planned_with_the_scores(attention_kernel):
+    def kept_bytes():
+        blueprint = Blueprint(tiny_config("gpt_oss"), TrainingArguments(use_cpu=True, bf16=True))
+        blueprint.on_gpu = True
+        memory = Planner(blueprint, Hardware(80 << 30, 80 << 30, 16)).memory
+        return memory.kept_bytes(blueprint.costs.blocks[0], WaveShape(4096, 4096, 4096, flat=True))
+
+    attention_kernel.factor = 2
+    without = kept_bytes()
+    attention_kernel.factor = 1
+    assert without > kept_bytes() + 4096 * 4
 
 
 def test_a_kernel_that_cannot_run_is_left_out(attention_kernel, caplog):
