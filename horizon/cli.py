@@ -150,11 +150,14 @@ def merge(
     base: Annotated[str | None, typer.Option(metavar="MODEL", help="The base, if not the adapter's own.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model that Horizon saved there.")] = False,
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the base's own code.")] = False,
+    load_in_4bit: Annotated[bool, typer.Option("--load-in-4bit", help="Round the base to NF4 first.")] = False,
 ) -> None:
     """Merge a LoRA adapter into its base, without holding the model in memory."""
     from horizon.checkpoint.merge import merge_adapter
 
-    merge_adapter(adapter, output, base, overwrite=overwrite, trust_remote_code=trust_remote_code)
+    merge_adapter(
+        adapter, output, base, overwrite=overwrite, trust_remote_code=trust_remote_code, load_in_4bit=load_in_4bit
+    )
 
 
 @app.command()
@@ -171,6 +174,7 @@ def generate(
     stop: Annotated[list[str] | None, typer.Option(metavar="TOKEN", help="In place of the model's own.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue each text, without the chat template.")] = False,
     base: Annotated[str | None, typer.Option(metavar="MODEL", help="An adapter's base, if not its own.")] = None,
+    load_in_4bit: Annotated[bool, typer.Option("--load-in-4bit", help="Keep the weights in NF4.")] = False,
     gpu_memory: Annotated[str | None, typer.Option(metavar="SIZE", help="The most to use, such as 20GiB.")] = None,
     cpu: Annotated[bool, typer.Option("--cpu", help="Compute on the CPU.")] = False,
     bf16: Annotated[bool | None, typer.Option("--bf16/--fp32", help="By default, bf16 on a GPU.")] = None,
@@ -189,7 +193,7 @@ def generate(
     rows = command.read_rows(input_file) if input_file else command.rows_of(prompts or [])
     args = TrainingArguments(use_cpu=cpu, bf16=bf16, trust_remote_code=trust_remote_code, offload=offload)
     with command.new_file(output) if output else nullcontext(sys.stdout.buffer) as file:
-        replies = command.generate(model, base, args, rows, sampling, seed, stop, raw=raw)
+        replies = command.generate(model, base, args, rows, sampling, seed, stop, raw=raw, load_in_4bit=load_in_4bit)
         if input_file or output:
             command.write_rows(file, rows, replies)
         else:

@@ -109,14 +109,14 @@ def test_a_wrong_key_is_answered_without_importing_torch(starter):
     assert "pydantic" in modules and not modules & {"torch", "transformers", "datasets"}
 
 
-AXOLOTL = "base_model: org/model\nadapter: qlora\nload_in_4bit: true\ndatasets: [{path: a}]\nfsdp: [full_shard]\n"
+AXOLOTL = "base_model: org/model\nadapter: lora\nload_in_8bit: true\ndatasets: [{path: a}]\nfsdp: [full_shard]\n"
 
 
 def test_convert_prints_the_recipe_and_its_notes_apart_without_importing_torch(tmp_path):
     (path := tmp_path / "axolotl.yaml").write_text(AXOLOTL)
     command = [sys.executable, "-X", "importtime", "-m", "horizon", "convert", str(path), "micro_batch_size=6"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
-    for note in ("adapter -> use_peft", "no effect in Horizon: fsdp", "A step holds 6 rows", "Warning: load_in_4bit"):
+    for note in ("adapter -> use_peft", "no effect in Horizon: fsdp", "A step holds 6 rows", "Warning: load_in_8bit"):
         assert note in result.stderr
     modules = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "pydantic" in modules and not modules & {"torch", "transformers", "datasets"}

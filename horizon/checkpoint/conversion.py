@@ -71,7 +71,8 @@ class TensorMapping:
         if self.conversion is not None or not self.shapes:
             return None
         name = store_names[next(iter(self.shapes))]
-        return name if layout.entries[name].spec.dtype == self.tensors[0].dtype else None
+        spec = layout.entries[name].spec
+        return name if spec.dtype == self.tensors[0].dtype and not spec.packing else None
 
 
 def store_names(skeleton: PreTrainedModel) -> dict[str, str]:

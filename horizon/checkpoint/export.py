@@ -78,8 +78,8 @@ class ExportReader:
                 trim_heap()
 
     def _parts(self, mapping: TensorMapping) -> Iterator[torch.Tensor]:
-        trained = any(self._spec(name).trainable or name in self._merged for name in mapping.shapes)
-        if self._source_files and not trained and not self.verbatim_name(mapping):
+        changed = any(self._is_changed(name) for name in mapping.shapes)
+        if self._source_files and not changed and not self.verbatim_name(mapping):
             for tensor in mapping.tensors:
                 yield from self._source_files[tensor.name].slices(tensor.name)
         elif mapping.conversion is None:
@@ -91,6 +91,11 @@ class ExportReader:
             for tensor, part in zip(mapping.tensors, parts, strict=True):
                 yield part.to(tensor.dtype)
 
+    def _is_changed(self, name: str) -> bool:
+        """Whether the run computes with other values than the source has."""
+        spec = self._spec(name)
+        return spec.trainable or name in self._merged or bool(spec.packing and not spec.packing.from_source)
+
     def _spec(self, name: str) -> TensorSpec:
         return self._store.layout.entries[self._names[name]].spec
 
@@ -98,7 +103,7 @@ class ExportReader:
         spec = self._spec(name)
         if name in self._merged:
             return self._merged[name](dtype)
-        if spec.name in self._source_state and not spec.trainable and spec.dtype != dtype:
+        if spec.name in self._source_state and not self._is_changed(name) and spec.dtype != dtype:
             return (part.to("cpu", dtype) for part in flat_slices(self._source_state[spec.name]))
         return self._store.read(spec.name, dtype)
 

@@ -10,6 +10,7 @@ import torch
 from transformers import PreTrainedModel
 
 from horizon.checkpoint.conversion import TensorMapping, store_names
+from horizon.checkpoint.quantised import QuantisedWeight
 from horizon.errors import UsageError
 from horizon.store import Store
 from horizon.store.files import (
@@ -21,6 +22,7 @@ from horizon.store.files import (
     trim_heap,
 )
 from horizon.store.machine import usable_cores
+from horizon.store.packing import Packing
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +41,8 @@ class _SliceWriter(threading.local):
         if part.is_floating_point() and part.dtype != torch.float32:
             part = self._buffer(torch.float32)[: part.numel()].copy_(part)
         self._store.write(name, part, start)
+        if self._store.layout.entries[name].spec.packing:
+            trim_heap()
 
     def copy_from_file(self, name: str, offset: int, file: TensorReader, name_in_file: str, start: int) -> None:
         tensor = file.tensors[name_in_file]
@@ -46,9 +50,30 @@ class _SliceWriter(threading.local):
         file.read_into(tensor.name, part, start)
         self.write(name, part, offset + start)
 
+    def copy_codes(self, name: str, offset: int, weight: QuantisedWeight, start: int, stop: int) -> None:
+        self._store.packed(name).write_codes(offset + start, *weight.codes(start, stop))
+        trim_heap()
+
+
+def packing_of(mapping: TensorMapping, packable: Mapping[str, QuantisedWeight]) -> Packing | None:
+    """The form in which the store can hold the mapping's one tensor, by laying its parts' codes end to end."""
+    packings = {packable[tensor.name].packing if tensor.name in packable else None for tensor in mapping.tensors}
+    if mapping.conversion is not None or len(packings) > 1 or not (packing := packings.pop()):
+        return None
+    joinable = not packing.transposed and _in_whole_blocks(mapping, packing)
+    return packing if len(mapping.tensors) == 1 or joinable else None
+
+
+def _in_whole_blocks(mapping: TensorMapping, packing: Packing) -> bool:
+    return not any(tensor.numel % packing.block for tensor in mapping.tensors[:-1])
+
 
 def load_files(
-    store: Store, skeleton: PreTrainedModel, mappings: Sequence[TensorMapping], files: Mapping[str, TensorReader]
+    store: Store,
+    skeleton: PreTrainedModel,
+    mappings: Sequence[TensorMapping],
+    files: Mapping[str, TensorReader],
+    packable: Mapping[str, QuantisedWeight],
 ) -> None:
     """Fill the store from a model's files. `files` gives the file of each tensor, by name."""
     names = store_names(skeleton)
@@ -61,14 +86,23 @@ def load_files(
             if first != (name, mapping):
                 _check_tie(first[0], file_slices(*first, files), name, file_slices(name, mapping, files))
 
-    tasks = []
-    for name, (_, mapping) in by_name.items():
-        offset = 0
+    tasks, packed_tasks = [], []
+    for name, (key, mapping) in by_name.items():
+        offset, packing = 0, store.layout.entries[name].spec.packing
+        if packing and mapping.conversion is None and not _in_whole_blocks(mapping, packing):
+            write_tensors(store, {name: torch.cat([part.clone() for part in file_slices(key, mapping, files)])})
+            continue
         for tensor in mapping.tensors if mapping.conversion is None else ():
-            starts = range(0, tensor.numel, SLICE_ELEMENTS)
-            tasks += [(name, offset, files[tensor.name], tensor.name, start) for start in starts]
+            if packing and packing.from_source:
+                step = max(SLICE_ELEMENTS // packing.block, 1) * packing.block
+                spans = ((start, min(start + step, tensor.numel)) for start in range(0, tensor.numel, step))
+                packed_tasks += [(name, offset, packable[tensor.name], *span) for span in spans]
+            else:
+                starts = range(0, tensor.numel, SLICE_ELEMENTS)
+                tasks += [(name, offset, files[tensor.name], tensor.name, start) for start in starts]
             offset += tensor.numel
     _in_threads(store, _SliceWriter.copy_from_file, tasks)
+    _in_threads(store, _SliceWriter.copy_codes, packed_tasks)
     for mapping in mappings:
         if mapping.conversion is not None:
             write_tensors(store, {names[name]: t for name, t in _convert(mapping, files).items() if name in names})

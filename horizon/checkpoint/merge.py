@@ -15,10 +15,12 @@ from horizon.checkpoint.repository import INDEX, WEIGHTS, Repository
 from horizon.checkpoint.source import Source
 from horizon.config import TrainingArguments
 from horizon.errors import HorizonError, UsageError
-from horizon.model.adapters import Adapters
+from horizon.model.adapters import Adapters, recut
 from horizon.model.blueprint import Blueprint
 from horizon.model.saved_adapter import SavedAdapter
 from horizon.store import Layout
+from horizon.store.files import SLICE_ELEMENTS
+from horizon.store.packing import PackedTensor, Packing
 
 logger = logging.getLogger(__name__)
 
@@ -30,19 +32,24 @@ def merge_adapter(
     *,
     overwrite: bool = False,
     trust_remote_code: bool = False,
+    load_in_4bit: bool = False,
 ) -> None:
-    """Write the base with the adapter merged into it. `base` is needed only if it is not where the adapter says."""
+    """Write the base with the adapter merged into it. `base` is needed only if it is not where the adapter says.
+
+    With `load_in_4bit` the base is first rounded to NF4, as it is in a run with that setting.
+    """
     saved, folder = SavedAdapter(os.fspath(adapter)), Path(output).expanduser()
     name, revision = (os.fspath(base), None) if base is not None else _base_of(saved, trust_remote_code)
     args = TrainingArguments(
         adapter_name_or_path=saved.name,
         model_revision=revision,
         trust_remote_code=trust_remote_code,
+        load_in_4bit=load_in_4bit,
         use_cpu=True,
         bf16=False,
     )
     source = Source(name, args)
-    blueprint = Blueprint(source.config, args)
+    blueprint = Blueprint(source.config, args, packings=source.packings)
     layout, adapters = blueprint.layout, blueprint.adapters
     assert adapters is not None and source.folder is not None
     for role, taken in (("the base", source.folder), ("the adapter", saved.folder)):
@@ -93,6 +100,13 @@ def _claim(source: Source, layout: Layout, folder: Path, *, overwrite: bool) -> 
     return names
 
 
+def _rounded(slices: Iterator[torch.Tensor], packing: Packing, numel: int) -> Iterator[torch.Tensor]:
+    for part in recut(slices, (min(SLICE_ELEMENTS, numel - start) for start in range(0, numel, SLICE_ELEMENTS))):
+        packed = PackedTensor(packing, len(part), torch.zeros(packing.size_bytes(len(part)), dtype=torch.uint8))
+        packed.quantise(0, part)
+        yield packed.values(0, len(part))
+
+
 class _FileWeights:
     """What a store of this layout would hold after loading, read from the base's and the adapter's files."""
 
@@ -102,12 +116,15 @@ class _FileWeights:
         self._keys = adapters.factors | source.replaced_by_adapter(layout)
 
     def read(self, name: str, dtype: torch.dtype) -> Iterator[torch.Tensor]:
-        done = 0
+        spec, done = self.layout.entries[name].spec, 0
+        if spec.packing and not spec.packing.from_source:
+            yield from (part.to(dtype) for part in _rounded(self._source.slices(name), spec.packing, spec.numel))
+            return
         for part in self._adapter.slices(self._keys[name]) if name in self._keys else ():
             done += part.numel()
             yield part.to(dtype)
         # All of it, or the rows that an adapter's table lacks.
-        if done < self.layout.entries[name].spec.numel:
+        if done < spec.numel:
             for part in self._source.slices(name):
                 if done < part.numel():
                     yield part[done:].to(dtype)

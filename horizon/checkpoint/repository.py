@@ -17,12 +17,14 @@ from transformers.utils import has_file
 from horizon.checkpoint.quantised import (
     QuantisedForm,
     QuantisedRelease,
+    QuantisedWeight,
     dequantised_json,
     readable_form,
     remove_quantisation,
 )
 from horizon.config.versions import missing_extra
 from horizon.errors import HorizonError, UsageError, first_paragraph
+from horizon.model.quantised_base import Packings
 from horizon.model.saved_adapter import ADAPTER_CONFIG
 from horizon.store.files import DamagedFileError, TensorFile, TensorReader, in_parallel
 from horizon.store.torch_file import TorchFile
@@ -184,6 +186,15 @@ class Repository:
     def weights_for(self, dtype: torch.dtype) -> dict[str, TensorReader]:
         """As `weights`, with any quantised ones dequantised to `dtype`. The others stay as they are saved."""
         return self._release.dequantised(dtype) if self._release else self._saved_weights
+
+    @property
+    def packable(self) -> dict[str, QuantisedWeight]:
+        """The quantised weights that a store can hold as they are, by their names in `weights`."""
+        return self._release.packable() if self._release else {}
+
+    def usual_packings(self) -> Packings | None:
+        """For a plan, without reading the weights."""
+        return self.quantised_form.usual if self.quantised_form else None
 
     @cached_property
     def _weights_or_index(self) -> str:

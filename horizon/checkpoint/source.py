@@ -22,7 +22,7 @@ from horizon.checkpoint.export import ExportReader, replacing, write_weights
 from horizon.checkpoint.file_form import FileForm
 from horizon.checkpoint.fingerprint import checksum_of_model, fingerprint
 from horizon.checkpoint.initialize import initialize
-from horizon.checkpoint.load import file_slices, load_files, load_model
+from horizon.checkpoint.load import file_slices, load_files, load_model, packing_of
 from horizon.checkpoint.origin import find_origins, read_common_processor
 from horizon.checkpoint.quantised import refuse_quantised
 from horizon.checkpoint.repository import Repository
@@ -31,6 +31,7 @@ from horizon.checkpoint.vocabulary import Vocabulary
 from horizon.config import TrainingArguments
 from horizon.errors import HorizonError, UsageError
 from horizon.model.adapters import Adapters, Weights, embedding_names, write_slices
+from horizon.model.quantised_base import Packings
 from horizon.model.saved_adapter import ADAPTER_WEIGHTS
 from horizon.model.skeleton import build_skeleton, is_vision_language
 from horizon.model.token_tables import with_vocabulary, without_mark
@@ -163,10 +164,10 @@ class Source:
         self._export_form(store.layout)
         form = self._file_form(store.layout)
         if self._repository is not None:
-            self.note_dequantising()
+            self.note_dequantising(store.layout)
             weights = self._repository.weights_for(torch.bfloat16 if _in_bf16(store.layout) else torch.float32)
             try:
-                load_files(store, form.skeleton, form.mappings, weights)
+                load_files(store, form.skeleton, form.mappings, weights, self._repository.packable)
             except (DamagedFileError, OSError) as error:
                 raise HorizonError(f"could not read the weights of {self._repository.name!r}: {error}") from error
         elif self._model is not None:
@@ -182,14 +183,23 @@ class Source:
         if self.has_new_tokens:
             self._vocabulary.initialize(store, form.tables(store.layout), self._args.seed)
 
-    def note_dequantising(self) -> None:
-        """Say so if the source is a quantised release."""
+    def packings(self) -> Packings | None:
+        """For a quantised release, the tensors that a store can hold as they are. This reads the weights' headers."""
+        if self._repository is None or not self._repository.quantised_form:
+            return None
+        packable, mappings = self._repository.packable, self._file_form_in(torch.float32).mappings
+        found = ((mapping, packing_of(mapping, packable)) for mapping in mappings)
+        return Packings({name: packing for mapping, packing in found if packing for name in mapping.shapes})
+
+    def note_dequantising(self, layout: Layout | None = None) -> None:
+        """Say so if the source is a quantised release, and whether a store of this layout keeps it so."""
         if self._repository is not None and (form := self._repository.quantised_form):
+            stays = layout is not None and any(unit.packed for unit in layout.units)
             logger.info(
-                "%s is quantised (%s), and is dequantised as it is read. It needs the memory of an ordinary bf16 "
-                "model, and an export or a merge is one.",
+                "%s is quantised (%s), and %s. An export or a merge is an ordinary bf16 model.",
                 self._repository.name,
                 form.name,
+                "its frozen weights stay so in host memory" if stays else "is dequantised as it is read",
             )
 
     def replaced_by_adapter(self, layout: Layout) -> dict[str, str]:

@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedConfig
-
 from horizon.checkpoint.repository import Repository
 from horizon.checkpoint.source import Source
 from horizon.config import TrainingArguments
@@ -45,10 +43,10 @@ def teacher_source(args: TrainingArguments, given: Any) -> Source | None:
     return None if teacher is None else Source(teacher, teacher_arguments(args))
 
 
-def teacher_config(args: TrainingArguments) -> PreTrainedConfig | None:
+def teacher_files(args: TrainingArguments) -> Repository | None:
     """For planning, which needs no weights."""
     name = find_teacher(args)
-    return None if name is None else Repository(name, args.teacher_model_revision, args.trust_remote_code).read_config()
+    return None if name is None else Repository(name, args.teacher_model_revision, args.trust_remote_code)
 
 
 def check_tokenizers(student: Source, teacher: Source) -> None:

@@ -20,7 +20,8 @@ SHARD_BYTES = 1 << 30
 def state_tensors(store: Store, name: str) -> dict[str, FileTensor]:
     """What a state file may hold for one of the store's tensors, by kind: its weight and its optimizer state."""
     entry = store.layout.entries[name]
-    forms = {WEIGHT_KIND: (entry.spec.shape, entry.spec.dtype)}
+    spec = entry.spec
+    forms = {WEIGHT_KIND: ((spec.stored_bytes,), torch.uint8) if spec.packing else (spec.shape, spec.dtype)}
     forms |= {key: ((kind.values(entry.spec.numel),), kind.dtype) for key, kind in store.layout.kinds_of(entry).items()}
     return {key: FileTensor(f"{key}/{name}", *form) for key, form in forms.items()}
 

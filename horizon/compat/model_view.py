@@ -36,8 +36,7 @@ class ModelView:
         """Copies in fp32, one at a time."""
         loaded = self._trainer._load_on_all_ranks()
         for name, entry in self._blueprint.layout.entries.items():
-            values = loaded.store.master(name) if entry.spec.trainable else loaded.store.weight(name)
-            yield name, values.float().clone().requires_grad_(entry.spec.trainable)
+            yield name, loaded.store.master(name).requires_grad_(entry.spec.trainable)
 
     def parameters(self) -> Iterator[Tensor]:
         return (parameter for _, parameter in self.named_parameters())

@@ -22,7 +22,7 @@ from horizon.compat.configs import DPOConfig, GRPOConfig, KTOConfig, SFTConfig
 from horizon.compat.model_view import ModelView
 from horizon.config import TrainingArguments
 from horizon.config.arguments import hub_settings
-from horizon.config.tools.shared import UNQUANTISED
+from horizon.config.dataclass_arguments import quantisation_settings
 from horizon.dp.launch import launched
 from horizon.errors import UsageError
 from horizon.model.saved_adapter import starting_adapter
@@ -114,7 +114,7 @@ class _ScriptTrainer(Trainer):
         return super().push_to_hub(*arguments, **options)
 
     def _read_arguments(
-        self, model: Any, args: Any, peft_config: Any, settings: dict[str, Any]
+        self, model: Any, args: Any, peft_config: Any, quantization_config: Any, settings: dict[str, Any]
     ) -> tuple[Source, Any, GivenArguments]:
         """The source, the model that it is made from, and the arguments."""
         setup_logging()
@@ -129,6 +129,7 @@ class _ScriptTrainer(Trainer):
             settings = settings | {"use_peft": True, "adapter_name_or_path": self._first_adapter.name}
         elif peft_config is not None:
             settings = settings | lora.lora_settings(peft_config)
+        settings = settings | quantisation_settings(quantization_config)
         arguments = GivenArguments(args, model, _TRL_DEFAULTS if "stage" not in settings else {}, settings)
         source = Source(model, arguments.args, self.processing_class)
         arguments.args = _with_mean_router_loss(arguments.args, source.config)
@@ -177,10 +178,10 @@ class SFTTrainer(_ScriptTrainer):
     ) -> None:
         if compute_loss_func is not None:
             raise UsageError("compute_loss_func needs the whole logits: pass compute_loss to horizon.Trainer instead")
-        _check_extras((*optimizers, optimizer_cls_and_kwargs), quantization_config)
+        _check_optimizers((*optimizers, optimizer_cls_and_kwargs))
         self.train_dataset, self.eval_dataset, self.processing_class = train_dataset, eval_dataset, processing_class
         args = SFTConfig(f"{_short_name(model)}-SFT") if args is None else args
-        source, model, arguments = self._read_arguments(model, args, peft_config, {})
+        source, model, arguments = self._read_arguments(model, args, peft_config, quantization_config, {})
 
         def prepare(dataset: Any) -> Any:
             if rows.skips_preparation(args):
@@ -225,10 +226,12 @@ class _PreferenceTrainer(_ScriptTrainer):
         quantization_config: Any = None,
         peft_config: Any = None,
     ) -> None:
-        _check_extras(optimizers, quantization_config)
+        _check_optimizers(optimizers)
         self.train_dataset, self.eval_dataset, self.processing_class = train_dataset, eval_dataset, processing_class
         args = self._config(f"{_short_name(model)}-{self._stage.upper()}") if args is None else args
-        source, model, arguments = self._read_arguments(model, args, peft_config, {"stage": self._stage})
+        source, model, arguments = self._read_arguments(
+            model, args, peft_config, quantization_config, {"stage": self._stage}
+        )
         if ref_model is not None and not _is_copy(ref_model, model, source, arguments.args):
             raise UsageError(
                 "Horizon does not offer a reference other than the starting model, and ref_model differs from it: "
@@ -277,10 +280,10 @@ class GRPOTrainer(_ScriptTrainer):
         if tools or environment_factory is not None:
             name = "tools" if tools else "environment_factory"
             raise UsageError(f"Horizon does not offer {name}: run them in a rollout_func, and give an env_mask")
-        _check_extras(optimizers, quantization_config)
+        _check_optimizers(optimizers)
         self.train_dataset, self.eval_dataset, self.processing_class = train_dataset, eval_dataset, processing_class
         args = GRPOConfig(f"{_short_name(model)}-GRPO") if args is None else args
-        _, model, arguments = self._read_arguments(model, args, peft_config, {"stage": "grpo"})
+        _, model, arguments = self._read_arguments(model, args, peft_config, quantization_config, {"stage": "grpo"})
         given = {"train_dataset": train_dataset, "eval_dataset": eval_dataset}
         functions = {"reward_funcs": reward_funcs, "rollout_func": rollout_func}
         self._build(model, arguments, given, processing_class, callbacks, compute_metrics, **functions)
@@ -308,12 +311,9 @@ def _check_subclass(kind: type) -> None:
             logger.warning("%s overrides %s, which Horizon's loop does not call: use a callback.", kind.__name__, name)
 
 
-def _check_extras(optimizers: Iterable[Any], quantization_config: Any) -> None:
-    setup_logging()
+def _check_optimizers(optimizers: Iterable[Any]) -> None:
     if any(each is not None for each in optimizers):
         raise UsageError("Horizon does not offer an optimizer of your own: set optim and lr_scheduler_type instead")
-    if quantization_config is not None:
-        logger.warning("quantization_config: %s.", UNQUANTISED)
 
 
 def _if_for_replies(compute_metrics: Any) -> Any:

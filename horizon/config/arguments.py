@@ -101,6 +101,7 @@ class TrainingArguments(Settings):
         default=None,
         description="A LoRA adapter to go on training. Its config gives the unset `lora_` keys.",
     )
+    load_in_4bit: bool = Field(default=False, description="Under LoRA, keep the frozen base in NF4, as QLoRA does.")
     lora_merge: bool = Field(default=False, description="Save the final model with the adapter merged into it.")
     router_aux_loss_coef: Number | None = Field(
         default=None, ge=0, description="Weight of the experts' load-balancing loss. Unset, the model's own setting."

@@ -27,6 +27,8 @@ def find_conflicts(args: "TrainingArguments") -> Iterator[str]:
         yield "eval_split and eval_datasets both give the evaluation data. Keep one."
     if args.adapter_name_or_path and not args.use_peft:
         yield "adapter_name_or_path needs LoRA. To tune all weights from there, run `horizon merge` first."
+    if args.load_in_4bit and not args.use_peft:
+        yield "load_in_4bit needs LoRA, since quantised weights cannot train. Set use_peft: true, or remove it."
     if args.packing and args.max_length is None:
         yield "packing needs a length to fill. Set max_length."
     if args.load_best_model_at_end or args.save_strategy == "best":

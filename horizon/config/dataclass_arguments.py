@@ -10,7 +10,7 @@ from typing import Any
 import transformers
 
 from horizon.config.arguments import TrainingArguments
-from horizon.config.tools.shared import UNQUANTISED
+from horizon.config.tools.shared import EXACT_SCALES, ONLY_NF4, UNQUANTISED
 from horizon.errors import UsageError
 
 logger = logging.getLogger(__name__)
@@ -36,6 +36,7 @@ def read_dataclass(given: Any, *, bf16_model: bool) -> dict[str, Any]:
         del values["bf16"]
     if values.get("model_init_kwargs"):
         values["model_init_kwargs"] = _model_arguments(values["model_init_kwargs"])
+        values |= quantisation_settings(values["model_init_kwargs"].pop("quantization_config", None))
     if hasattr(given, "f_divergence_type"):  # Only a DPOConfig has it.
         values["stage"] = "dpo"
         if values["label_smoothing"] and "robust" not in values["loss_type"]:
@@ -67,7 +68,19 @@ def _settings(given: Any) -> Iterator[tuple[str, Any]]:
 
 def _model_arguments(given: Any) -> dict[str, Any]:
     arguments = json.loads(given) if isinstance(given, str) else given
-    arguments = {key: value for key, value in arguments.items() if value is not None and key not in _LOADING_ARGUMENTS}
-    if arguments.pop("quantization_config", None):
-        logger.warning("quantization_config: %s.", UNQUANTISED)
-    return arguments
+    return {key: value for key, value in arguments.items() if value is not None and key not in _LOADING_ARGUMENTS}
+
+
+def quantisation_settings(config: Any) -> dict[str, Any]:
+    """Horizon's keys for transformers' `quantization_config`, or for that as a dict."""
+    settings = config.to_dict() if hasattr(config, "to_dict") else config or {}
+    if not settings.get("load_in_4bit"):
+        if settings:
+            logger.warning("quantization_config: %s.", UNQUANTISED)
+        return {}
+    differences = [ONLY_NF4] * (settings.get("bnb_4bit_quant_type") != "nf4")
+    differences += [EXACT_SCALES] * bool(settings.get("bnb_4bit_use_double_quant"))
+    differences += ["Horizon quantises every linear layer of the blocks"] * bool(settings.get("llm_int8_skip_modules"))
+    for difference in differences:
+        logger.warning("quantization_config: %s.", difference)
+    return {"load_in_4bit": True}

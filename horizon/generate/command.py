@@ -82,12 +82,13 @@ def generate(
     stop_tokens: Sequence[str] | None,
     *,
     raw: bool,
+    load_in_4bit: bool = False,
 ) -> list[Reply]:
     """Everything that can refuse the prompts comes before the weights load."""
     if len(rows) * sampling.max_new_tokens < _COMPILED_TOKENS:
         args = args.model_copy(update={"torch_compile": False})
     source, args = _find(model, base, args)
-    blueprint = frozen_blueprint(source, args)
+    blueprint = frozen_blueprint(source, args.model_copy(update={"load_in_4bit": load_in_4bit}))
     text = Text(source, blueprint)
     prompts = [_prompt_of(row.values, as_chat=text.has_chat_template and not raw) for row in rows]
     ids = [text.encode(prompt, row.where) for prompt, row in zip(prompts, rows, strict=True)]

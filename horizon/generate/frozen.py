@@ -9,7 +9,7 @@ from horizon.dp import Ranks
 from horizon.errors import UsageError
 from horizon.generate.generator import Generator
 from horizon.generate.sampling import Reply, Sampling
-from horizon.model.blueprint import Blueprint
+from horizon.model.blueprint import Blueprint, FrozenBlueprint
 from horizon.model.device import choose_device, uses_bf16
 from horizon.plan import detect_hardware
 from horizon.store import Store
@@ -22,7 +22,9 @@ def frozen_blueprint(source: Source, args: TrainingArguments) -> Blueprint:
     """One whose weights have no fp32 masters beside them."""
     bf16 = uses_bf16(choose_device(args), args.bf16)
     offload = args.offload.model_copy(update={"master_weights": not bf16})
-    return Blueprint(source.config, args.model_copy(update={"bf16": bf16, "offload": offload}))
+    args = args.model_copy(update={"bf16": bf16, "offload": offload})
+    blueprint = Blueprint(source.config, args, packings=source.packings)
+    return blueprint if blueprint.adapters else FrozenBlueprint(blueprint)
 
 
 class FrozenModel:

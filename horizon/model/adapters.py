@@ -90,7 +90,7 @@ def embedding_names(skeleton: PreTrainedModel) -> list[str]:
 def read_whole(weights: Weights, name: str) -> Tensor:
     """A copy in fp32."""
     shape = weights.layout.entries[name].spec.shape
-    return next(_blocks(weights.read(name, torch.float32), [math.prod(shape)])).view(shape)
+    return next(recut(weights.read(name, torch.float32), [math.prod(shape)])).view(shape)
 
 
 class Adapters:
@@ -170,7 +170,7 @@ class Adapters:
         matrices = zip(left, right, strict=True) if left.ndim == 3 else [(left, right)]
         columns = spec.shape[-1]
         pairs = [(part, whole) for rows, whole in matrices for part in rows.split(max(1, SLICE_ELEMENTS // columns))]
-        blocks = _blocks(weights.read(spec.name, spec.dtype), [len(part) * columns for part, _ in pairs])
+        blocks = recut(weights.read(spec.name, spec.dtype), [len(part) * columns for part, _ in pairs])
         for block, pair in zip(blocks, pairs, strict=True):
             yield torch.addmm(block.view(-1, columns), *pair, alpha=layer.scaling[ADAPTER]).to(dtype).view(-1)
 
@@ -231,7 +231,7 @@ def _store_name(layer_name: str, factor: str) -> str:
     return f"{layer_name}.{factor}.{ADAPTER}.weight"
 
 
-def _blocks(slices: Iterator[Tensor], sizes: Iterable[int]) -> Iterator[Tensor]:
+def recut(slices: Iterator[Tensor], sizes: Iterable[int]) -> Iterator[Tensor]:
     """Cut consecutive flat slices anew, into fp32 copies of these sizes."""
     rest = torch.empty(0)
     for size in sizes:

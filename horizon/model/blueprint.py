@@ -19,10 +19,12 @@ from horizon.model.device import choose_device, may_fuse, uses_bf16
 from horizon.model.fp8 import check_fp8
 from horizon.model.freezing import freeze
 from horizon.model.lora import Lora
+from horizon.model.quantised_base import FindPackings, Packings
 from horizon.model.skeleton import build_skeleton
 from horizon.model.token_tables import has_new_tokens, table_tensors
-from horizon.model.units import plan_units
-from horizon.store.layout import StateFormat, Unit
+from horizon.model.units import find_sites, plan_units
+from horizon.store.layout import Layout, StateFormat, Unit
+from horizon.store.packing import Packing
 
 
 class Blueprint:
@@ -35,10 +37,12 @@ class Blueprint:
         frozen: Collection[str] = (),
         *,
         other_gpu: bool = False,
+        packings: FindPackings = lambda: None,
         teacher: PreTrainedConfig | None = None,
+        teacher_packings: FindPackings = lambda: None,
     ) -> None:
         """With `other_gpu`, the run is only planned, for a GPU that need not be this machine's."""
-        self.args, self._frozen = args, frozen
+        self.args, self._frozen, self.packings = args, frozen, packings
         self.config = _with_router_loss(config, args.router_aux_loss_coef)
         if disables_dropout(args):
             traits.turn_off_dropout(self.config)
@@ -60,7 +64,7 @@ class Blueprint:
         if not (args.offload.master_weights or self.bf16):
             raise UsageError("offload.master_weights: false keeps the weights in bf16: set bf16: true, or remove it")
         state_format = StateFormat(args.optim == "adamw_8bit", args.offload.master_weights)
-        self.layout = plan_units(self.skeleton).with_state(state_format)
+        self.layout = self._plan_units().with_state(state_format)
         if not self.layout.trainable:
             raise UsageError("Every parameter of the model is frozen, so there is nothing to train")
         self.adapters = Adapters(self.skeleton, self._lora.start) if self._lora else None
@@ -68,7 +72,9 @@ class Blueprint:
             self._lora.warn_of_overruled_keys(self.skeleton, self._build_plain)
         if args.stage == "grpo" and args.beta and not (self.adapters and self.adapters.base_is_original):
             self.layout.reference_bytes = self.layout.weight_bytes
-        self.teacher: FrozenBlueprint | None = None if teacher is None else self._build_teacher(teacher)
+        self.teacher: FrozenBlueprint | None = (
+            None if teacher is None else self._build_teacher(teacher, teacher_packings)
+        )
         if self.teacher:
             self.layout.reference_bytes = self.teacher.layout.weight_bytes
         self.costs = model_costs(self.skeleton)
@@ -110,10 +116,21 @@ class Blueprint:
                 module.p = 0.0
         return model
 
-    def _build_teacher(self, config: PreTrainedConfig) -> "FrozenBlueprint":
+    def _plan_units(self) -> Layout:
+        """A frozen matrix stays in its release's form. If it has none, `load_in_4bit` gives it one."""
+        blocks = [site for site in find_sites(self.skeleton) if site.kind == "block"]
+        if all(weight.requires_grad for site in blocks for weight in site.module.parameters()):
+            return plan_units(self.skeleton)
+        dtype = torch.bfloat16 if self.bf16 else torch.float32
+        nf4 = Packing.nf4_of(dtype) if self.args.load_in_4bit else None
+        forms = self.packings() or Packings({}, nf4, nf4)
+        found = (pair for site in blocks for pair in forms.in_block(site.name, site.module))
+        return plan_units(self.skeleton, {id(weight): form for weight, form in found if weight.dtype == dtype})
+
+    def _build_teacher(self, config: PreTrainedConfig, packings: FindPackings) -> "FrozenBlueprint":
         """It computes as the student does, whose device and compiler have been checked."""
         args = teacher_arguments(self.args).model_copy(update={"bf16": self.bf16})
-        teacher = Blueprint(config, args, other_gpu=True)
+        teacher = Blueprint(config, args, other_gpu=True, packings=packings)
         teacher.device, teacher.on_gpu, teacher.fused = self.device, self.on_gpu, self.fused
         return FrozenBlueprint(teacher)
 
@@ -129,7 +146,7 @@ class FrozenBlueprint(Blueprint):
     def __init__(self, trained: Blueprint) -> None:
         vars(self).update(vars(trained))
         self.skeleton = self.build_skeleton()
-        self.layout = plan_units(self.skeleton)
+        self.layout = self._plan_units()
 
     def build_skeleton(self) -> PreTrainedModel:
         return super().build_skeleton().requires_grad_(False)

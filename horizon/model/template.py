@@ -20,6 +20,7 @@ from horizon.model.fp8 import use_fp8
 from horizon.model.head import Head, HeadInput, LogitsProbe, Targets
 from horizon.model.kernels import Kernels, Policy
 from horizon.model.mixing import Mixing
+from horizon.model.quantised_base import expand
 from horizon.model.router import RouterLoss
 from horizon.model.units import RESIDENT, Site, find_sites
 from horizon.store import Layout, Unit
@@ -103,11 +104,14 @@ class Template:
         if any(module.training != train for module in self._modules):
             self.model.train(train)
 
-    def bind(self, unit: Unit, slot: Tensor) -> None:
-        for entry, view in zip(unit.entries, views(unit.entries, slot), strict=True):
+    def bind(self, unit: Unit, slot: Tensor) -> Tensor:
+        """Gives the buffer that the parameters point into: the slot, or a new one if any of them is packed."""
+        buffer, tensors = expand(unit, slot) if unit.packed else (slot, views(unit.entries, slot))
+        for entry, view in zip(unit.entries, tensors, strict=True):
             tensor = self._tensors[entry.spec.name]
             tensor.data = view
             self._versions[entry.spec.name] = tensor._version
+        return buffer
 
     def unbind(self, unit: Unit) -> None:
         for entry in unit.entries:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from horizon.errors import UsageError
 from horizon.store import Layout, TensorSpec
+from horizon.store.packing import Packing
 
 RESIDENT = "resident"
 """The first unit: what lies outside the embeddings, blocks and head, or is shared by blocks. It stays bound."""
@@ -62,8 +63,11 @@ def _stacks(module: nn.Module, prefix: str) -> Iterator[tuple[nn.Module, list[tu
             yield from _stacks(child, f"{prefix}{name}.")
 
 
-def plan_units(model: PreTrainedModel) -> Layout:
-    """Give each parameter and persistent buffer to exactly one unit. A tied tensor goes by its first name."""
+def plan_units(model: PreTrainedModel, packings: Mapping[int, Packing] | None = None) -> Layout:
+    """Give each parameter and persistent buffer to exactly one unit. A tied tensor goes by its first name.
+
+    `packings` is by the `id` of the blocks' tensors.
+    """
     sites = find_sites(model)
     claims = {(id(t), site.unit_name) for site in sites for t in site.module.state_dict(keep_vars=True).values()}
     claimants = Counter(key for key, _ in claims)
@@ -75,6 +79,7 @@ def plan_units(model: PreTrainedModel) -> Layout:
         if id(tensor) not in seen:
             seen.add(id(tensor))
             decays = id(tensor) not in in_layer_norm and not _NO_DECAY.search(name.lower())
-            spec = TensorSpec(name, tuple(tensor.shape), tensor.dtype, tensor.requires_grad, decays)
+            packing = packings.get(id(tensor)) if packings and id(tensor) in owners else None
+            spec = TensorSpec(name, tuple(tensor.shape), tensor.dtype, tensor.requires_grad, decays, packing)
             units[owners.get(id(tensor), RESIDENT)].append(spec)
     return Layout(units)

@@ -112,7 +112,7 @@ def _with_lora(run: Trial) -> list[Trial]:
     """It names its targets, since for many MoE models peft has no default, or would choose the fused experts."""
     args = run.blueprint.args
     if args.use_peft or args.trainable_parameters or args.trainable_layers:
-        return []
+        return _in_4_bits(run) if args.use_peft else []
     targets = _attention_projections(run.blueprint) or ["all-linear"]
     try:
         # Dropout takes memory, and can change how a step is split.
@@ -121,7 +121,15 @@ def _with_lora(run: Trial) -> list[Trial]:
         return []  # The model cannot take an adapter there.
     if found := _with_smaller_step(adapted):
         return found
-    return _with_smaller_step(adapted.changed({"bf16": True})) if run.machine.has_bf16 > run.blueprint.bf16 else []
+    if run.machine.has_bf16 > run.blueprint.bf16:
+        adapted = adapted.changed({"bf16": True})
+    return _with_smaller_step(adapted) or _in_4_bits(adapted)
+
+
+def _in_4_bits(adapted: Trial) -> list[Trial]:
+    if adapted.store_fits or any(unit.packed for unit in adapted.blueprint.layout.units):
+        return []
+    return _with_smaller_step(adapted.changed({"load_in_4bit": True}))
 
 
 def _attention_projections(blueprint: Blueprint) -> list[str]:

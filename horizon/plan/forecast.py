@@ -39,9 +39,8 @@ def forecast(
     """Given `may_run_flat`, the check of that name in horizon/verify, this also reads the data for its lengths."""
     assert args.model_name_or_path is not None
     files = Repository(args.model_name_or_path, args.model_revision, args.trust_remote_code)
-    config = files.read_config()
-    blueprint, hardware = described(config, args, other or OtherMachine(), cores)
-    offload = args.offload
+    blueprint, hardware = described(files, args, other or OtherMachine(), cores)
+    config, offload = blueprint.config, args.offload
     step = _workload(blueprint, files, may_run_flat)
     layout, ranks = blueprint.layout, args.num_processes or 1
     nvlink = hardware.card is None or hardware.card.nvlink

@@ -72,6 +72,7 @@ class GenerationPlanner:
         self._hardware, self._cache, self._costs = hardware, cache, blueprint.costs
         self._element_bytes = 2 if blueprint.bf16 else 4
         self._fixed_bytes = blueprint.layout.units[0].weight_bytes + _GPU_WORKSPACE_BYTES * hardware.on_gpu
+        self._fixed_bytes += blueprint.layout.expanded_bytes
         self._blocks = [block for block in self._costs.blocks if not block.in_tower]
         names = {block.name for block in self._blocks}
         tables = [unit for unit in blueprint.text_units if unit.name not in names]
@@ -156,7 +157,8 @@ class GenerationPlanner:
         """For each new token of all the replies."""
         hardware = self._hardware
         flops = plan.rows * (sum(block.flops for block in self._blocks) + self._costs.head_flops)
-        weights_seconds = sum(unit.weight_bytes for unit in self._units) / hardware.memory_bytes_per_second
+        moved_bytes = sum(unit.weight_bytes + 2 * unit.expanded_bytes for unit in self._units)
+        weights_seconds = moved_bytes / hardware.memory_bytes_per_second
         cached_tokens = request.longest_prompt + request.max_new_tokens / 2
         cache_bytes = plan.rows * (cached_tokens * self._cache.token_bytes + 2 * self._cache.state_bytes)
         seconds = max(flops / hardware.flops, weights_seconds) + cache_bytes / hardware.memory_bytes_per_second

@@ -4,9 +4,8 @@ import logging
 import re
 from dataclasses import dataclass, replace
 
-from transformers import PreTrainedConfig
-
-from horizon.checkpoint.teacher import teacher_config
+from horizon.checkpoint.repository import Repository
+from horizon.checkpoint.teacher import teacher_files
 from horizon.config import Offload, TrainingArguments
 from horizon.config.schema import shown
 from horizon.errors import UsageError
@@ -38,7 +37,7 @@ class OtherMachine:
 
 
 def described(
-    config: PreTrainedConfig, args: TrainingArguments, other: OtherMachine, cores: int | None
+    files: Repository, args: TrainingArguments, other: OtherMachine, cores: int | None
 ) -> tuple[Blueprint, Hardware]:
     """A budget that the recipe states is taken to exist, unless it is more than the named card has."""
     offload, has_disk = args.offload, bool(args.offload.disk_path or other.disk_bytes)
@@ -49,14 +48,14 @@ def described(
     if other.disk_bytes:  # The folder is on the other machine, and need not be here.
         offload = offload.model_copy(update={"disk_path": None})
     if other.card:
-        blueprint = _blueprint_on(other.card, config, args)
+        blueprint = _blueprint_on(other.card, files, args)
         host = detect_hardware(blueprint.device, offload)
         hardware = with_card(host, other.card, offload.gpu_memory, bf16=blueprint.bf16)
     else:
         if gpu_described := bool(offload.gpu_memory and not args.use_cpu):
             unset = [key for key in ("bf16", "torch_compile") if getattr(args, key) is None]
             args = args.model_copy(update=dict.fromkeys(unset, True))
-        blueprint = Blueprint(config, args, other_gpu=gpu_described, teacher=teacher_config(args))
+        blueprint = _blueprint_of(files, args, other_gpu=gpu_described)
         hardware = measure_hardware(blueprint, offload)
         if gpu_described and not hardware.on_gpu:
             host = hardware
@@ -72,7 +71,14 @@ def described(
     return blueprint, replace(hardware, cores=cores, updates_per_second=None) if cores else hardware
 
 
-def _blueprint_on(card: Card, config: PreTrainedConfig, args: TrainingArguments) -> Blueprint:
+def _blueprint_of(files: Repository, args: TrainingArguments, *, other_gpu: bool) -> Blueprint:
+    """From the configs alone."""
+    teacher = teacher_files(args)
+    teaching = {"teacher": teacher.read_config(), "teacher_packings": teacher.usual_packings} if teacher else {}
+    return Blueprint(files.read_config(), args, other_gpu=other_gpu, packings=files.usual_packings, **teaching)
+
+
+def _blueprint_on(card: Card, files: Repository, args: TrainingArguments) -> Blueprint:
     """It refuses what a run on that card would, and depends on neither this machine's GPU nor its compiler."""
     bf16 = bool(card.bf16_tflops) if args.bf16 is None else args.bf16
     if bf16 and not card.bf16_tflops:
@@ -85,7 +91,7 @@ def _blueprint_on(card: Card, config: PreTrainedConfig, args: TrainingArguments)
     if args.use_cpu:
         logger.info("--gpu replaces the recipe's use_cpu: true.")
     here = args.model_copy(update={"bf16": bf16, "use_cpu": True, "torch_compile": False})
-    blueprint = Blueprint(config, here, other_gpu=True, teacher=teacher_config(args))
+    blueprint = _blueprint_of(files, here, other_gpu=True)
     blueprint.fused = args.torch_compile is not False
     return blueprint
 

@@ -151,6 +151,7 @@ class MemoryModel:
         self._waiting = {"host": 0, "device": layout.gradient_bytes, "ring": ring_bytes}
         resident = layout.units[0]
         self._fixed = resident.weight_bytes + resident.gradient_bytes * (1 + self._fp32) + on_gpu * _WORKSPACE_BYTES
+        self._fixed += layout.expanded_bytes
         if teacher:  # Its head stays from the student's first visit to its own until the step ends.
             self._fixed += teacher.units[teacher.costs.head_unit].weight_bytes
 

@@ -147,6 +147,8 @@ class TimeModel:
             forward = max(projections + attention, batches * self._launch_seconds)
             spared = block.frozen_flops * seconds_per_flop
             backward = max(2 * (projections + attention) - spared + again + summing, batches * self._launch_seconds)
+            expanding = bool(unit.packed) * (unit.weight_bytes + unit.expanded_bytes) / machine.memory_bytes_per_second
+            forward, backward = forward + expanding, backward + expanding
             stash = layer_input * (policy == "host")
             upload_bytes, partial = on_device.upload_bytes(unit), revisits and unit not in on_device.kept
             forward_link = max(upload_bytes, stash) / machine.link_bytes_per_second

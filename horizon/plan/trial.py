@@ -21,7 +21,7 @@ GPU, DISK_SIZE = "--gpu", "--disk-size"
 """Options of `horizon plan`, which a trial takes beside the recipe's keys."""
 GPU_MEMORY, HOST_MEMORY = "offload.gpu_memory", "offload.host_memory"
 
-_SHAPE_THE_MODEL = {"bf16", "use_peft"}
+_SHAPE_THE_MODEL = {"bf16", "use_peft", "load_in_4bit"}
 _SHAPE_THE_STEP = {"max_length", "per_device_train_batch_size", "gradient_accumulation_steps"}
 
 
@@ -89,8 +89,9 @@ def _changed_blueprint(blueprint: Blueprint, args: TrainingArguments, *, rebuild
         frozen = [name for name, parameter in parameters if not parameter.requires_grad]
         # The device and the compiler have been checked already, and their warnings given.
         args = args.model_copy(update={"bf16": args.bf16 or blueprint.bf16, "torch_compile": False})
-        teacher = blueprint.teacher.config if blueprint.teacher else None
-        changed = Blueprint(blueprint.config, args, frozen, other_gpu=True, teacher=teacher)
+        teacher = blueprint.teacher
+        teaching = {"teacher": teacher.config, "teacher_packings": teacher.packings} if teacher else {}
+        changed = Blueprint(blueprint.config, args, frozen, other_gpu=True, packings=blueprint.packings, **teaching)
         changed.fused = blueprint.fused
         return changed
     changed = copy.copy(blueprint)

@@ -1,10 +1,13 @@
 """Where each tensor lies in the arenas. A layout costs no memory, so the planner can use it before anything loads."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
+
+from horizon.store.packing import PackedTensor, Packing
 
 ALIGNMENT = 256
 """Every tensor starts on a multiple of this many elements, which suits vector units and GPU kernels alike."""
@@ -35,11 +38,18 @@ class TensorSpec(TensorHeader):
 
     trainable: bool
     decays: bool = False
+    packing: Packing | None = None
+    """Set for a frozen tensor that is stored quantised."""
 
     @property
     def padded_numel(self) -> int:
         """The elements that it takes in an arena."""
         return -(-self.numel // ALIGNMENT) * ALIGNMENT
+
+    @property
+    def stored_bytes(self) -> int:
+        """What it takes in the weight arena."""
+        return self.packing.size_bytes(self.numel) if self.packing else self.padded_numel * self.dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -80,9 +90,15 @@ class Entry:
     """In elements, from the start of the optimizer state. Frozen tensors take no room there."""
 
     def view(self, unit_bytes: torch.Tensor) -> torch.Tensor:
-        """This tensor within its unit's weights or gradients, on whichever device they are."""
+        """This tensor within its unit's weights or gradients, on whichever device they are. If packed, its bytes."""
+        if self.spec.packing:
+            return unit_bytes[self.offset_bytes :][: self.spec.stored_bytes]
         end = self.offset_bytes + self.spec.size_bytes
         return unit_bytes[self.offset_bytes : end].view(self.spec.dtype).view(self.spec.shape)
+
+    def packed(self, unit_bytes: torch.Tensor) -> PackedTensor:
+        assert self.spec.packing
+        return PackedTensor(self.spec.packing, self.spec.numel, self.view(unit_bytes))
 
 
 def views(entries: Sequence[Entry], unit_bytes: torch.Tensor) -> list[torch.Tensor]:
@@ -100,7 +116,8 @@ def views(entries: Sequence[Entry], unit_bytes: torch.Tensor) -> list[torch.Tens
 class Unit:
     """Tensors that cross PCIe in one copy, such as a block.
 
-    The trainable ones come first, so the unit's gradient is laid out like the start of its weights.
+    The trainable ones come first, so the unit's gradient is laid out like the start of its weights. Packed ones come
+    last.
     """
 
     index: int
@@ -127,6 +144,28 @@ class Unit:
     def state_elements(self) -> int:
         return sum(entry.spec.padded_numel for entry in self.trainable)
 
+    @functools.cached_property
+    def packed(self) -> list[Entry]:
+        return [entry for entry in self.entries if entry.spec.packing]
+
+    @functools.cached_property
+    def expanded(self) -> list[Entry]:
+        """Where the entries lie once the packed ones are expanded, each with its elements in the packing's order."""
+        entries, offset_bytes = [], 0
+        for entry in self.entries:
+            shape, packing = entry.spec.shape, entry.spec.packing
+            shape = (*shape[:-2], shape[-1], shape[-2]) if packing and packing.transposed else shape
+            entries.append(
+                replace(entry, spec=replace(entry.spec, shape=shape, packing=None), offset_bytes=offset_bytes)
+            )
+            offset_bytes += entries[-1].spec.stored_bytes
+        return entries
+
+    @functools.cached_property
+    def expanded_bytes(self) -> int:
+        """What a visit needs beside the slot."""
+        return sum(entry.spec.stored_bytes for entry in self.expanded) if self.packed else 0
+
 
 class Layout:
     """Where each of a model's tensors lies in the arenas. The units are in the order of the forward pass."""
@@ -147,9 +186,9 @@ class Layout:
     def _append(self, name: str, specs: Sequence[TensorSpec]) -> None:
         entries = []
         weight_bytes = gradient_bytes = 0
-        for spec in sorted(specs, key=lambda spec: not spec.trainable):
+        for spec in sorted(specs, key=lambda spec: (not spec.trainable, spec.packing is not None)):
             entries.append(Entry(spec, len(self.units), weight_bytes, self.state_elements))
-            weight_bytes += spec.padded_numel * spec.dtype.itemsize
+            weight_bytes += spec.stored_bytes
             if spec.trainable:
                 gradient_bytes = weight_bytes
                 self.state_elements += spec.padded_numel
@@ -161,6 +200,11 @@ class Layout:
     @property
     def parameters(self) -> int:
         return sum(entry.spec.numel for entry in self.entries.values())
+
+    @property
+    def expanded_bytes(self) -> int:
+        """Of the largest unit. Only one is expanded at a time."""
+        return max((unit.expanded_bytes for unit in self.units), default=0)
 
     def is_split(self, entry: Entry) -> bool:
         """Whether the tensor's fp32 master is kept as its bf16 weight plus a remainder. See master.py."""

@@ -9,6 +9,7 @@ from horizon.store import master
 from horizon.store.arena import Arena
 from horizon.store.device_cache import DeviceCache
 from horizon.store.layout import SPAN_ELEMENTS, Layout, StateKind, Unit
+from horizon.store.packing import PackedTensor
 
 
 class Store:
@@ -59,9 +60,13 @@ class Store:
         )
 
     def weight(self, name: str) -> torch.Tensor:
-        """A view of the tensor as the device reads it."""
+        """A view of the tensor as it is uploaded. Of a packed one, that is its bytes."""
         entry = self.layout.entries[name]
         return entry.view(self.unit_weights(self.layout.units[entry.unit_index]))
+
+    def packed(self, name: str) -> PackedTensor:
+        entry = self.layout.entries[name]
+        return entry.packed(self.unit_weights(self.layout.units[entry.unit_index]))
 
     def gradient(self, name: str) -> torch.Tensor:
         """A view of the last gradient that was copied from the device, before clipping."""
@@ -101,13 +106,18 @@ class Store:
         }
 
     def write(self, name: str, values: torch.Tensor, start: int = 0) -> None:
-        """Set the master from flat element `start` on. A master keeps fp32, fp16 and bf16 values exactly."""
+        """Set the master from flat element `start` on. A master keeps fp32, fp16 and bf16 values exactly.
+
+        A packed tensor is quantised, and must be written in whole blocks.
+        """
         entry = self.layout.entries[name]
         # A span at a time, so that converting a large tensor needs no second copy of it.
         for part in values.detach().reshape(-1).split(SPAN_ELEMENTS):
             span = slice(start, start + part.numel())
             weight = self.weight(name).view(-1)[span]
-            if self.layout.is_split(entry):
+            if entry.spec.packing:
+                self.packed(name).quantise(start, part)
+            elif self.layout.is_split(entry):
                 with self.state(name, span, ["remainder"], write=True) as state:
                     master.split(part.float().contiguous(), weight, state["remainder"])
             else:
@@ -117,6 +127,9 @@ class Store:
     def read(self, name: str, dtype: torch.dtype) -> Iterator[torch.Tensor]:
         """The master in `dtype`, as consecutive flat slices. A slice may be a view of the store."""
         entry = self.layout.entries[name]
+        if entry.spec.packing:
+            yield from (part.to(entry.spec.dtype).to(dtype) for part in self.packed(name).slices(entry.spec.shape))
+            return
         weight = self.weight(name).view(-1)
         for start in range(0, entry.spec.numel, SPAN_ELEMENTS):
             span = slice(start, start + SPAN_ELEMENTS)

@@ -27,7 +27,9 @@ class Slots:
         self._transport, self._cache = transport, store.device_cache
         self._cached = cached_units | {unit.name for unit in (template.resident, *self._cache.kept)}
         self._slots: dict[Unit, Transfer] = {}
-        self._bound: set[Unit] = set()
+        self._bound: dict[Unit, Tensor] = {}
+        self._expanded: Unit | None = None
+        """A packed unit is bound only until the next is, since its weights then take their full size."""
         self._updated_ahead: set[Unit] = set()
         """Units whose weights the device computed ahead. They are never cached, so they cannot drift from the store."""
 
@@ -44,7 +46,7 @@ class Slots:
 
     def stays(self, unit: Unit) -> bool:
         """Whether its weights will be where they are now until the step ends."""
-        return unit.name in self._cached and unit not in self._updated_ahead
+        return unit.name in self._cached and unit not in self._updated_ahead and not unit.packed
 
     def keep(self, unit: Unit) -> None:
         """Keep the unit on the device until `take`, with the store's weights and not any that were computed ahead."""
@@ -58,15 +60,17 @@ class Slots:
         return self._transfers.receive(self._slots.pop(unit))
 
     def bind(self, unit: Unit) -> None:
+        if self._expanded and self._expanded is not unit:
+            self._unbind(self._expanded)
         if unit not in self._bound:
-            self._template.bind(unit, self._transfers.receive(self._slots[unit]))
-            self._bound.add(unit)
+            self._bound[unit] = self._template.bind(unit, self._transfers.receive(self._slots[unit]))
+        self._expanded = unit if unit.packed else None
 
     def buffer(self, unit: Unit) -> Tensor:
         """Where a bound unit is now, which need not be where it was during forward."""
         if unit not in self._bound:
             raise RuntimeError(f"backward needs the weights of {unit.name}, which are not bound")
-        return self._slots[unit].buffer
+        return self._bound[unit]
 
     def release_all(self, frozen_staying: Collection[str]) -> None:
         for unit in list(self._slots):
@@ -100,4 +104,4 @@ class Slots:
         if unit in self._bound:
             self._template.check_unchanged(unit)
             self._template.unbind(unit)
-            self._bound.remove(unit)
+            del self._bound[unit]

@@ -54,7 +54,7 @@ class Checkpoints:
         if not store_exists and args.offload.disk_path and same_disk(args.offload.disk_path, self.output.path):
             other_bytes = setup.plan.planner.estimate(setup.plan.current, setup.plan.workload).disk_bytes
         if adapters := setup.blueprint.adapters:
-            reloaded = sum(layout.entries[name].spec.size_bytes for name in setup.source.reloaded(layout, adapters))
+            reloaded = sum(layout.entries[name].spec.stored_bytes for name in setup.source.reloaded(layout, adapters))
             other_bytes += setup.export_bytes * args.lora_merge
             self.output.check_space(adapters.size_bytes, layout, saves, reloaded, other_bytes)
         else:
@@ -107,6 +107,7 @@ def _settings_to_keep(setup: Setup) -> dict[str, str]:
     if adapters := setup.blueprint.adapters:
         settings |= {
             "lora_alpha": adapters.config.lora_alpha,
+            "load_in_4bit": setup.args.load_in_4bit,
             "use_rslora": adapters.config.use_rslora,
             "lora_modules_to_save": sorted(saved_modules(setup.blueprint.skeleton)),
             "layout of adapted experts": adapters.expert_layout(),

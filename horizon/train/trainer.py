@@ -133,7 +133,8 @@ class Trainer:
         try:
             with ranks.supervised():
                 source.frozen = ranks.on_main(lambda: source.frozen)
-                blueprint = Blueprint(source.config, args, source.frozen, teacher=teacher.config if teacher else None)
+                teaching = {"teacher": teacher.config, "teacher_packings": teacher.packings} if teacher else {}
+                blueprint = Blueprint(source.config, args, source.frozen, packings=source.packings, **teaching)
                 self.processing_class = source.processor
                 reads_columns = any(function is not None for function in functions.values())
                 generates = compute_metrics is not None

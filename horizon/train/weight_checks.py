@@ -51,6 +51,8 @@ def _beyond(limit: float, store: Store, names: Sequence[str]) -> list[str]:
     """The tensors that hold a NaN, or a value of at least this size."""
 
     def within(name: str) -> bool:
+        if store.layout.entries[name].spec.packing:
+            return store.packed(name).is_finite()
         # A NaN reaches both extremes, and finding them needs no memory.
         weight = store.weight(name)
         return not weight.numel() or all(abs(extreme.item()) < limit for extreme in torch.aminmax(weight))

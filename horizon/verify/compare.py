@@ -89,7 +89,7 @@ def verify(
 def _blueprint(config: PreTrainedConfig, args: TrainingArguments, frozen: Collection[str]) -> Blueprint:
     on_cpu = {"use_cpu": True, "bf16": False, "torch_compile": False, "full_determinism": False, "offload": Offload()}
     # The check is of the model itself, and a pattern may name layers that shrinking took away.
-    on_cpu |= {"fp8": False, "use_peft": False, "frozen_parameters": [], "added_tokens": []}
+    on_cpu |= {"fp8": False, "use_peft": False, "load_in_4bit": False, "frozen_parameters": [], "added_tokens": []}
     on_cpu |= {"trainable_parameters": [], "trainable_layers": 0}
     steady = rebuild(config, traits.without_dropout(config.to_dict()))
     blueprint = Blueprint(steady, args.model_copy(update=on_cpu), frozen)

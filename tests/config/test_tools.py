@@ -192,8 +192,9 @@ def test_basic_keys_keep_horizons_defaults_and_say_what_differs(read, text, same
     ("text", "warning"),
     [
         (LORA + "load_in_8bit: true", "unquantised"),
-        (AXOLOTL + "adapter: qlora", "unquantised"),
-        (FACTORY + "quantization_bit: 4", "unquantised"),
+        (AXOLOTL + "adapter: lora\nload_in_8bit: true", "unquantised"),
+        (AXOLOTL + "adapter: qlora\nbnb_4bit_quant_type: fp4", "4-bit base is NF4"),
+        (FACTORY + "quantization_bit: 8", "unquantised"),
         (FACTORY, "cuts the row's end"),
         (FACTORY + "packing: true", "only with neat_packing"),
         (FACTORY + "tokenized_path: saved", "tokenises the data sets anew"),
@@ -373,3 +374,10 @@ def test_no_key_has_two_meanings():
     keys.update(key for tool in TOOLS for key in (*tool.renamed, *tool.converted))
     keys.update([*TrainingArguments.model_fields, *foreign.RENAMED, *foreign.CONVERTED, *foreign.HARMLESS])
     assert [key for key, count in keys.items() if count > 1] == []
+
+
+@pytest.mark.parametrize(
+    "text", [AXOLOTL + "adapter: qlora", LORA + "load_in_4bit: true", FACTORY + "quantization_bit: 4"]
+)
+def test_each_spelling_of_a_4_bit_base(read, text):
+    assert read(text).args.load_in_4bit

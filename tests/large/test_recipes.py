@@ -67,6 +67,11 @@ MODELS = {
         9.4,
     ),
     "openai/gpt-oss-20b": ("gpt_oss", sizes(2880, 2880, 24, 64, 8, 201088, num_local_experts=32), 20.9),
+    "openai/gpt-oss-120b": (
+        "gpt_oss",
+        sizes(2880, 2880, 36, 64, 8, 201088, num_local_experts=128, quantization_config={"quant_method": "mxfp4"}),
+        116.8,
+    ),
     "google/gemma-4-26B-A4B-it": ("gemma4", {"text_config": GEMMA_4, "vision_config": GEMMA_4_TOWER}, 25.8),
     "meta-llama/Llama-3.1-8B-Instruct": ("llama", sizes(4096, 14336, 32, 32, 8, 128256), 8.0),
     "mistralai/Mistral-Large-Instruct-2411": ("mistral", sizes(12288, 28672, 88, 96, 8, 32768), 122.6),
@@ -99,6 +104,18 @@ def test_the_recipe_fits(plan, name):
     assert bool(report["scratch_disk_bytes"]) == (name == "qwen3-32b")
     if name == "qwen3-4b-distill":
         assert report["host_bytes"] > 14 * 4.02e9 + 2 * 14.7e9 and not report["step_seconds"]["update_wait"]
+
+
+def test_the_manual_gives_the_planned_memory_of_gpt_oss_120b(plan):
+    report = plan("gpt-oss-120b-lora")
+    figures = f"{report['host_bytes'] / GIB:.0f} GiB of host memory and {report['gpu_bytes'] / GIB:.0f} GiB of GPU"
+    assert figures in " ".join((RECIPES.parent / "docs/quantised.md").read_text().split())
+
+
+def test_a_base_that_fits_only_in_4_bits_gets_that_advice(plan):
+    overrides = "use_peft=true", "lora_r=16", "lora_target_modules=all-linear", "offload.host_memory=48GiB"
+    assert "load_in_4bit: true" in plan("qwen2.5-72b", *overrides)["refusal"]
+    assert plan("qwen2.5-72b", *overrides, "load_in_4bit=true", "offload.gpu_memory=24GiB")["fits"]
 
 
 def test_with_clipping_32b_holds_its_gradient_on_the_gpu(plan):

@@ -5,7 +5,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import torch
 
+from horizon.model.quantised_base import Packings
 from horizon.store.files import SLICE_ELEMENTS, DamagedFileError, FileTensor, TensorReader, trim_heap
+from horizon.store.packing import Packing
 
 Files = Mapping[str, TensorReader]
 """The file of each tensor, by the tensor's name."""
@@ -15,6 +17,8 @@ class QuantisedWeight(ABC):
     """One weight of a release. Constructing it raises `DamagedFileError` if a part is missing or damaged."""
 
     shape: tuple[int, ...]
+    packing: Packing | None
+    """How the store can hold it as it is, if it can."""
 
     def __init__(self, name: str, files: Files) -> None:
         self.name = name
@@ -26,6 +30,10 @@ class QuantisedWeight(ABC):
     @abstractmethod
     def dequantise(self, start: int, stop: int) -> torch.Tensor:
         """The flat elements from `start` up to `stop`."""
+
+    @abstractmethod
+    def codes(self, start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The bytes and the scales of those elements, in the order of `packing`. `start` begins a block."""
 
     def _claim(self, part: str, dtypes: Collection[torch.dtype], shape: Sequence[int] | None = None) -> FileTensor:
         """Check one of its parts, and count it among them."""
@@ -47,6 +55,8 @@ class QuantisedForm(ABC):
     """One way of storing quantised weights."""
 
     name: str
+    usual: Packings
+    """How most such releases are packed, for a plan that is made without their weights."""
 
     @abstractmethod
     def find_weights(self, files: Files) -> Iterable[QuantisedWeight]:
@@ -64,6 +74,10 @@ class QuantisedRelease:
         parts = {part for weight in self._weights for part in weight.parts}
         self._others = {name: file for name, file in files.items() if name not in parts}
         trim_heap()
+
+    def packable(self) -> dict[str, QuantisedWeight]:
+        """The weights that the store can hold as they are, by name."""
+        return {weight.name: weight for weight in self._weights if weight.packing}
 
     def dequantised(self, dtype: torch.dtype) -> dict[str, TensorReader]:
         """The files of an unquantised release, with the quantised weights rounded to `dtype`."""
@@ -89,11 +103,3 @@ def check_finite(name: str, values: torch.Tensor, *, signed: bool = False) -> No
         raise DamagedFileError(f"{name} has NaN or infinite values")
     if not signed and (values < 0).any():
         raise DamagedFileError(f"{name} has a negative scale")
-
-
-def unpack(packed: torch.Tensor, values: torch.Tensor, *, high_first: bool) -> torch.Tensor:
-    """Look up the two 4-bit codes of each byte among 16 `values`. The last dimension doubles."""
-    byte = torch.arange(256)
-    halves = [byte >> 4, byte & 15] if high_first else [byte & 15, byte >> 4]
-    pairs = values[torch.stack(halves, dim=1)]
-    return torch.nn.functional.embedding(packed.int(), pairs).flatten(-2)

@@ -6,11 +6,15 @@ from collections.abc import Iterator
 import torch
 
 from horizon.checkpoint.quantised.form import Files, QuantisedForm, QuantisedWeight, check_finite
+from horizon.model.quantised_base import Packings
 from horizon.store.files import DamagedFileError
+from horizon.store.packing import Packing
 
 _SCALES = "_scale_inv"
 """Despite the name, these multiply."""
 _VALUE_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+_SHORTEST_BLOCK = 8
+"""With fewer elements for each scale, the store would gain nothing over bf16."""
 _SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e8m0fnu, torch.uint8)
 
 
@@ -20,7 +24,8 @@ class BlockFp8(QuantisedForm):
     name = "FP8"
 
     def __init__(self, block_rows: int, block_columns: int) -> None:
-        self._block = block_rows, block_columns
+        self._block, packing = (block_rows, block_columns), Packing("e4m3", block_columns, torch.float32)
+        self.usual = Packings(of_linear=packing, of_experts=packing)
 
     def find_weights(self, files: Files) -> Iterator[QuantisedWeight]:
         names = {name for name, file in files.items() if file.tensors[name].dtype in _VALUE_DTYPES}
@@ -33,7 +38,8 @@ class _Fp8Weight(QuantisedWeight):
 
     def __init__(self, name: str, files: Files, block_rows: int, block_columns: int) -> None:
         super().__init__(name, files)
-        self.shape = self._claim(name, _VALUE_DTYPES).shape
+        values = self._claim(name, _VALUE_DTYPES)
+        self.shape = values.shape
         if len(self.shape) < 2:
             raise DamagedFileError(f"{name} is quantised in blocks, but is not a matrix")
         *stack, self._rows, self._columns = self.shape
@@ -44,17 +50,34 @@ class _Fp8Weight(QuantisedWeight):
         self._scales_name = next((each for each in names if each in files), names[0])
         scales = self._claim(self._scales_name, _SCALE_DTYPES, (*stack, *self._grid))
         check_finite(scales.name, self._scales(0, scales.numel))
+        # The store repeats a scale for each row, so that matrices can be joined whatever their heights.
+        run = math.gcd(self._block_columns, self._columns)
+        packing = Packing("e4m3" if values.dtype == torch.float8_e4m3fn else "e5m2", run, torch.float32)
+        self.packing = packing if run >= _SHORTEST_BLOCK else None
+
+    def codes(self, start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor]:
+        assert self.packing
+        columns, run = self._columns, self.packing.block
+        scales = self._scales_of_rows(start // columns, math.ceil(stop / columns), run).flatten()
+        return self._read(self.name, start, stop).view(torch.uint8), scales[start % columns // run :][
+            : (stop - start) // run
+        ]
 
     def dequantise(self, start: int, stop: int) -> torch.Tensor:
-        columns, (grid_rows, grid_columns) = self._columns, self._grid
+        columns = self._columns
         first_row, stop_row = start // columns, math.ceil(stop / columns)
-        rows = torch.arange(first_row, stop_row)
+        values = self._read(self.name, first_row * columns, stop_row * columns).float().view(-1, columns)
+        return values.mul_(self._scales_of_rows(first_row, stop_row, 1)).view(-1)[start % columns :][: stop - start]
+
+    def _scales_of_rows(self, first_row: int, stop_row: int, run: int) -> torch.Tensor:
+        """One for each `run` of elements in those rows."""
+        rows, (grid_rows, grid_columns) = torch.arange(first_row, stop_row), self._grid
         scale_rows = rows // self._rows * grid_rows + rows % self._rows // self._block_rows
         first, last = int(scale_rows[0]), int(scale_rows[-1])
         scales = self._scales(first * grid_columns, (last + 1) * grid_columns).view(-1, grid_columns)
-        scales = scales.repeat_interleave(self._block_columns, dim=1)[:, :columns][scale_rows - first]
-        values = self._read(self.name, first_row * columns, stop_row * columns).float().view(-1, columns)
-        return values.mul_(scales).view(-1)[start % columns :][: stop - start]
+        return scales.repeat_interleave(self._block_columns // run, dim=1)[:, : self._columns // run][
+            scale_rows - first
+        ]
 
     def _scales(self, start: int, stop: int) -> torch.Tensor:
         scales = self._read(self._scales_name, start, stop)

@@ -6,18 +6,20 @@ from collections.abc import Iterator
 
 import torch
 
-from horizon.checkpoint.quantised.form import Files, QuantisedForm, QuantisedWeight, unpack
+from horizon.checkpoint.quantised.form import Files, QuantisedForm, QuantisedWeight
+from horizon.model.quantised_base import Packings
 from horizon.store.files import DamagedFileError
+from horizon.store.packing import Packing, table_of, unpack
 
 _BLOCK = 32
-_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-"""Of two exponent bits and one mantissa bit. A code's highest bit is its sign."""
+_PACKING = Packing("e2m1", _BLOCK, torch.float8_e8m0fnu, transposed=True)
 _NAN_SCALE = 255
 _PART = re.compile(r"(.*\.experts\.\w+_proj)_(?:blocks|scales)")
 
 
 class Mxfp4(QuantisedForm):
     name = "MXFP4"
+    usual = Packings(of_experts=_PACKING)
 
     def find_weights(self, files: Files) -> Iterator[QuantisedWeight]:
         names = {match[1] for name in files if (match := _PART.fullmatch(name))}
@@ -26,6 +28,8 @@ class Mxfp4(QuantisedForm):
 
 class _Mxfp4Experts(QuantisedWeight):
     """The files hold each expert as outputs by inputs, with blocks along the inputs. The model holds its transpose."""
+
+    packing = _PACKING
 
     def __init__(self, name: str, files: Files) -> None:
         super().__init__(name, files)
@@ -44,6 +48,10 @@ class _Mxfp4Experts(QuantisedWeight):
         experts = range(start // size, math.ceil(stop / size))
         return torch.cat([self._of_expert(i, max(start - i * size, 0), min(stop - i * size, size)) for i in experts])
 
+    def codes(self, start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor]:
+        scales = self._read(self._scales, start // _BLOCK, stop // _BLOCK).view(torch.float8_e8m0fnu)
+        return self._read(self._blocks, start // 2, stop // 2), scales
+
     def _of_expert(self, expert: int, start: int, stop: int) -> torch.Tensor:
         _, inputs, outputs = self.shape
         band = _BLOCK * outputs  # The model's elements that come from one block of each output.
@@ -53,7 +61,6 @@ class _Mxfp4Experts(QuantisedWeight):
             size = outputs * inputs // _BLOCK * width
             return self._read(part, expert * size, (expert + 1) * size).view(outputs, -1, width)[:, wanted]
 
-        magnitudes = torch.tensor(_MAGNITUDES)
-        values = unpack(read(self._blocks, _BLOCK // 2), torch.cat([magnitudes, -magnitudes]), high_first=False)
+        values = unpack(read(self._blocks, _BLOCK // 2), table_of("e2m1"), high_first=False)
         values *= read(self._scales, 1).view(torch.float8_e8m0fnu).float()
         return values.flatten(1).T.reshape(-1)[start % band :][: stop - start]

@@ -10,9 +10,11 @@ from collections.abc import Iterator
 
 import torch
 
-from horizon.checkpoint.quantised.form import Files, QuantisedForm, QuantisedWeight, check_finite, unpack
+from horizon.checkpoint.quantised.form import Files, QuantisedForm, QuantisedWeight, check_finite
 from horizon.errors import UsageError
+from horizon.model.quantised_base import Packings
 from horizon.store.files import DamagedFileError
+from horizon.store.packing import Packing, table_of, unpack
 
 _SETTINGS = "quant_state.bitsandbytes__nf4"
 """JSON, saved as a tensor of bytes."""
@@ -22,6 +24,7 @@ _FLOATS = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torc
 
 class Nf4(QuantisedForm):
     name = "NF4"
+    usual = Packings(of_linear=Packing("nf4", 64, torch.float32))
 
     def find_weights(self, files: Files) -> Iterator[QuantisedWeight]:
         names = {match[1] for name in files if (match := _PART.fullmatch(name))}
@@ -50,15 +53,25 @@ class _Nf4Weight(QuantisedWeight):
             self._nested_scales = self._floats("nested_absmax", math.ceil(blocks / self._nested_block))
         else:
             self._floats("absmax", blocks)
+        usual = self._table.equal(table_of("nf4")) and not self._block % 2
+        self.packing = Packing("nf4", self._block, torch.float32, self._dtype) if usual else None
+
+    def codes(self, start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor]:
+        return self._bytes(start // 2, math.ceil(stop / 2)), self._scales(
+            start // self._block, math.ceil(stop / self._block)
+        )
 
     def dequantise(self, start: int, stop: int) -> torch.Tensor:
-        width = self._packed.dtype.itemsize
-        codes = 2 * width  # In one element of the saved tensor.
-        packed = self._read(self.name, start // codes, math.ceil(stop / codes)).view(torch.uint8)
-        values = unpack(packed, self._table, high_first=True)[start % codes :][: stop - start]
+        packed = self._bytes(start // 2, math.ceil(stop / 2))
+        values = unpack(packed, self._table, high_first=True)[start % 2 :][: stop - start]
         scales = self._scales(start // self._block, math.ceil(stop / self._block)).repeat_interleave(self._block)
         # bitsandbytes computes with the weight in the dtype that it had before it was quantised.
         return values.mul_(scales[start % self._block :][: stop - start]).to(self._dtype)
+
+    def _bytes(self, start: int, stop: int) -> torch.Tensor:
+        width = self._packed.dtype.itemsize
+        saved = self._read(self.name, start // width, math.ceil(stop / width))
+        return saved.view(torch.uint8)[start % width :][: stop - start]
 
     def _scales(self, start: int, stop: int) -> torch.Tensor:
         scales = self._read(f"{self.name}.absmax", start, stop)

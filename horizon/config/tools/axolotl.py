@@ -40,8 +40,8 @@ def _adapter(translation: Translation, key: str, value: Any) -> None:
     translation.put("use_peft", True, key)
     if translation.is_on("use_peft"):
         translation.default("lora_dropout", 0.0)
-        if value == "qlora" and not translation.is_on("load_in_4bit"):
-            translation.differ(f"adapter: qlora. {UNQUANTISED}.")
+        if value == "qlora":
+            translation.default("load_in_4bit", True)
 
 
 def _target_linear(translation: Translation, key: str, _: Any) -> None:
@@ -245,7 +245,9 @@ AXOLOTL = Tool(
     converted={
         "kto_desirable_weight": label_weight("desirable_weight"),
         "kto_undesirable_weight": label_weight("undesirable_weight"),
-        "adapter": Conversion("`lora` and `qlora` are `use_peft`, by default with no dropout.", _adapter),
+        "adapter": Conversion(
+            "`lora` and `qlora` are `use_peft`, by default with no dropout. `qlora` also sets `load_in_4bit`.", _adapter
+        ),
         "lora_target_linear": Conversion("`lora_target_modules: all-linear`.", _target_linear),
         "rl": Conversion("`dpo` and `ipo` are `stage: dpo`.", _preference),
         "trl": Conversion("Its `beta`.", _trl),
@@ -336,8 +338,8 @@ AXOLOTL = Tool(
     },
     differs={
         UNQUANTISED: """
-            gemma4_fp8_nonexpert gemma4_nf4_nonexpert model_quantization_config nonexpert_quantization
-            quantize_moe_experts""",
+            gemma4_fp8_nonexpert gemma4_nf4_nonexpert model_quantization_config nonexpert_quantization""",
+        "Horizon quantises the experts if load_in_4bit is set, and only then": "quantize_moe_experts",
         "Horizon runs the model's own attention, with no shift and no scaled softmax": "s2_attention scaling_softmax",
         "Horizon reads the model's config.json as it is. Change a copy, or set router_aux_loss_coef for the router": """
             model_config overrides_of_model_config overrides_of_model_kwargs""",

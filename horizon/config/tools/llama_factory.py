@@ -18,7 +18,7 @@ from horizon.config.tools.shared import (
     read_chat_template,
     warn_of_all_linear,
 )
-from horizon.config.translation import Conversion, Tool, Translation
+from horizon.config.translation import Conversion, Tool, Translation, written
 
 STAGES = {"rm": "reward models", "ppo": "PPO"}
 _VISION_TEMPLATES = re.compile(r"(?<![a-z])vl|llava|mllama|minicpm_[ov]|omni|paligemma|pixtral|glm4_?\d?v|ocr|vision")
@@ -122,6 +122,13 @@ def settle_default_lora(translation: Translation) -> None:
         translation.differ("All weights are trained. For LLaMA-Factory's default, add finetuning_type: lora.")
 
 
+def _quantization_bit(translation: Translation, key: str, value: Any) -> None:
+    if str(value) != "4":
+        translation.differ(f"{written(key, value)}. {UNQUANTISED}.")
+        return
+    translation.put("load_in_4bit", True, key)
+
+
 def _defaults(translation: Translation) -> dict[str, Any]:
     if str(folder := translation.values.get("dataset_dir")).startswith(("REMOTE:", "ONLINE")):
         translation.differ(f"dataset_dir: Horizon reads dataset_info.json from a local folder, not from {folder!r}.")
@@ -157,6 +164,7 @@ LLAMA_FACTORY = Tool(
         "template": Conversion(
             "Gives way to the model's own. That of a vision-language model sets `freeze_vision_tower`.", _template
         ),
+        "quantization_bit": Conversion("4 is `load_in_4bit`. Others train on the unquantised base.", _quantization_bit),
         "freeze_language_model": Conversion("`frozen_parameters`.", _freeze_language_model),
         "add_tokens": Conversion("`added_tokens`.", add_tokens),
         "add_special_tokens": Conversion("`added_tokens`.", add_special_tokens),
@@ -202,7 +210,7 @@ LLAMA_FACTORY = Tool(
             reward_model_quantization_bit reward_model_type""",
     },
     differs={
-        UNQUANTISED: "kt_weight_path quantization_bit",
+        UNQUANTISED: "kt_weight_path",
         "Horizon tokenises the data sets anew. To train on the tokens saved there, name that in datasets": """
             tokenized_path""",
         "Horizon runs the model's own attention, with no shift": "shift_attn",

@@ -10,6 +10,8 @@ SHARDING = "Horizon does its own offloading, with no launcher"
 KERNELS = "Horizon picks its own kernels and plans its own memory"
 UNUSED = "They tune a method that is off, or that is refused by its own key"
 UNQUANTISED = "Horizon trains on the unquantised base, which takes more host memory"
+ONLY_NF4 = "Horizon's 4-bit base is NF4"
+EXACT_SCALES = "Horizon does not quantise the scales of a 4-bit base"
 OWN_TEMPLATE = "gives way to the model's own chat template"
 
 # Horizon's optimizer, and the other names of the same update.
@@ -147,11 +149,12 @@ SHARED = Tool(
             resources_per_worker use_ray""",
         KERNELS: "auto_find_batch_size fp16_full_eval fp8_backend fp8_enable_fsdp_float8_all_gather use_kernels",
         UNUSED: """
-            bnb_4bit_quant_storage bnb_4bit_quant_type eaft_alpha loraplus_lr_embedding simpo_gamma
-            use_bnb_nested_quant""",
+            bnb_4bit_quant_storage eaft_alpha loraplus_lr_embedding simpo_gamma""",
     },
     differs={
-        UNQUANTISED: "load_in_4bit load_in_8bit",
+        UNQUANTISED: "load_in_8bit",
+        ONLY_NF4: "bnb_4bit_quant_type",
+        EXACT_SCALES: "use_bnb_nested_quant",
         "Horizon adds no noise to the embeddings": "neftune_noise_alpha noisy_embedding_alpha",
         "Horizon takes the rope from the model's config.json. Scale it in a copy": "rope_scaling",
         "Horizon does not group rows by length, so a step holds other rows": "group_by_length sortish_sampler",
