@@ -60,7 +60,8 @@ def training_settings(job: Job) -> dict[str, Any]:
 def state_format(args: TrainingArguments) -> str:
     master = "fp32 master" if args.offload.master_weights else "bf16 weights with stochastic rounding"
     moments = "8-bit moments" if args.optim == "adamw_8bit" else "fp32 moments"
-    return f"{master}, {moments}{', for LoRA adapters on a frozen bf16 base' * args.use_peft}"
+    base = "NF4" if args.load_in_4bit else "bf16"
+    return f"{master}, {moments}{f', for LoRA adapters on a frozen {base} base' * args.use_peft}"
 
 
 def measure(job: Job, model: Any, dataset: Dataset, held_out: Dataset | None, scratch: Path) -> Iterator[Outcome]:

@@ -167,6 +167,13 @@ def compact() -> Table:
         yield [mode.capitalize(), f"{gain:.3f}", gap, *(f"{rates[mode, count] / 1e9:.2f}" for count in threads)]
 
 
+def nf4_learning() -> Table:
+    curves = results("nf4_learning")["held_out_losses"]
+    yield ["Held-out loss after step", *curves["bf16"]]
+    for base, curve in curves.items():
+        yield [f"Base in {base}", *(f"{loss:.3f}" for loss in curve.values())]
+
+
 def disk() -> Table:
     measured = results("disk")
     write, read = (measured["disk_bytes_per_second"][way] / 1e9 for way in ("write", "read"))
