@@ -72,7 +72,8 @@ class _GivenModel:
         self.tensors = {
             name: tensor.to("cpu", copy=True)
             for name, tensor in self.tensors.items()
-            if (entry := layout.entries.get(name)) and not entry.spec.trainable and _rounds(tensor, entry.spec.dtype)
+            if (entry := layout.entries.get(name)) and not (entry.spec.trainable or entry.spec.packing)
+            if _rounds(tensor, entry.spec.dtype)
         }
         self._checksum, self._owned = checksum_of_model(self._owned), None
 

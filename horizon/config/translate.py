@@ -30,7 +30,7 @@ _BLANK_IS_DEFAULT = (
     *("logging_steps", "eval_strategy", "save_strategy", "save_steps", "use_peft", *foreign.LORA_KEYS),
     *("seed", "optim", "lr_scheduler_type", "max_grad_norm", "adam_beta1", "adam_beta2", "adam_epsilon", "streaming"),
     *("num_train_epochs", "gradient_accumulation_steps", "env", "early_stopping_patience"),
-    *("added_tokens", "last_reply_only"),
+    *("added_tokens", "last_reply_only", "load_in_4bit"),
 )
 # Translations compute with these before they are validated.
 _NUMBERS = (

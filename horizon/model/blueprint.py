@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import logging
 from collections.abc import Collection
 
 import torch
@@ -13,7 +14,7 @@ from horizon.config.arguments import disables_dropout, teacher_arguments
 from horizon.config.versions import warn_if_untested
 from horizon.errors import UsageError
 from horizon.model import kernel_checks, traits
-from horizon.model.adapters import Adapters, has_dropout
+from horizon.model.adapters import Adapters, has_dropout, saved_modules
 from horizon.model.costs import model_costs
 from horizon.model.device import choose_device, may_fuse, uses_bf16
 from horizon.model.fp8 import check_fp8
@@ -24,7 +25,9 @@ from horizon.model.skeleton import build_skeleton
 from horizon.model.token_tables import has_new_tokens, table_tensors
 from horizon.model.units import find_sites, plan_units
 from horizon.store.layout import Layout, StateFormat, Unit
-from horizon.store.packing import Packing
+from horizon.store.packing import NF4
+
+logger = logging.getLogger(__name__)
 
 
 class Blueprint:
@@ -70,6 +73,7 @@ class Blueprint:
         self.adapters = Adapters(self.skeleton, self._lora.start) if self._lora else None
         if self._lora:
             self._lora.warn_of_overruled_keys(self.skeleton, self._build_plain)
+            self._warn_of_another_precision()
         if args.stage == "grpo" and args.beta and not (self.adapters and self.adapters.base_is_original):
             self.layout.reference_bytes = self.layout.weight_bytes
         self.teacher: FrozenBlueprint | None = (
@@ -122,10 +126,27 @@ class Blueprint:
         if all(weight.requires_grad for site in blocks for weight in site.module.parameters()):
             return plan_units(self.skeleton)
         dtype = torch.bfloat16 if self.bf16 else torch.float32
-        nf4 = Packing.nf4_of(dtype) if self.args.load_in_4bit else None
+        nf4 = NF4 if self.args.load_in_4bit else None
         forms = self.packings() or Packings({}, nf4, nf4)
         found = (pair for site in blocks for pair in forms.in_block(site.name, site.module))
-        return plan_units(self.skeleton, {id(weight): form for weight, form in found if weight.dtype == dtype})
+        # A reference freezes the saved modules too, and must still begin as the very model that trains.
+        saved = (
+            {id(p) for part in saved_modules(self.skeleton).values() for p in part.parameters()} if self._lora else ()
+        )
+        packed = {id(weight): form for weight, form in found if weight.dtype == dtype and id(weight) not in saved}
+        return plan_units(self.skeleton, packed)
+
+    def _warn_of_another_precision(self) -> None:
+        if any(unit.packed for unit in self.layout.units):
+            return
+        if self.args.load_in_4bit:
+            logger.warning("load_in_4bit has no effect, since this model has no frozen layer that it applies to.")
+        elif self.adapters and (start := self.adapters.start) and start.trained_in_4_bits:
+            logger.warning(
+                "The adapter %r was trained on a base in NF4, which this one is not. For the model that trained, "
+                "set load_in_4bit: true, or pass --load-in-4bit.",
+                start.name,
+            )
 
     def _build_teacher(self, config: PreTrainedConfig, packings: FindPackings) -> "FrozenBlueprint":
         """It computes as the student does, whose device and compiler have been checked."""

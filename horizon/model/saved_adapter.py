@@ -12,6 +12,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 
 from horizon.config import TrainingArguments
+from horizon.config.record import read_record
 from horizon.errors import UsageError, first_paragraph
 from horizon.store.files import DamagedFileError, TensorFile, TensorReader, bytes_of
 from horizon.store.torch_file import TorchFile
@@ -80,6 +81,12 @@ class SavedAdapter:
     def is_trained(self) -> bool:
         """Whether any B has left the zero at which it starts."""
         return any(part.any() for name in self.shapes if ".lora_B." in name for part in self.slices(name))
+
+    @property
+    def trained_in_4_bits(self) -> bool:
+        """As far as the record of its run says, which lies in its folder or, for a checkpoint, in the one above."""
+        record = read_record(self.folder) or read_record(self.folder.parent)
+        return bool(record and record.settings.get("load_in_4bit"))
 
     @cached_property
     def fingerprint(self) -> str:

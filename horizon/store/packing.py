@@ -16,7 +16,6 @@ Codes = Literal["nf4", "e2m1", "e4m3", "e5m2"]
 
 _ALIGNMENT_BYTES = 256
 _SLICE_ELEMENTS = 4 << 20
-_NF4_BLOCK = 64
 _NF4_VALUES = (
     *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635),
     *(-0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725, 0.24611230194568634),
@@ -59,11 +58,6 @@ class Packing:
     from_source: bool = True
     """Whether the source's files hold these codes. If not, Horizon quantises the tensor as it is written."""
 
-    @staticmethod
-    def nf4_of(dtype: torch.dtype) -> "Packing":
-        """As bitsandbytes quantises. A scale is one of the tensor's own magnitudes, so its dtype holds that exactly."""
-        return Packing("nf4", _NF4_BLOCK, dtype, from_source=False)
-
     @property
     def per_byte(self) -> int:
         return 1 if self.codes in ("e4m3", "e5m2") else 2
@@ -78,6 +72,11 @@ class Packing:
 
     def _scales_bytes(self, numel: int) -> int:
         return _aligned(-(-numel // self.block) * self.scale_dtype.itemsize)
+
+
+NF4 = Packing("nf4", 64, torch.bfloat16, torch.bfloat16, from_source=False)
+"""What bitsandbytes makes of a weight in bf16, whatever the run's precision. A scale is one of that weight's own
+magnitudes, so bf16 holds it exactly."""
 
 
 def _aligned(size_bytes: int) -> int:

@@ -195,6 +195,7 @@ def test_basic_keys_keep_horizons_defaults_and_say_what_differs(read, text, same
         (AXOLOTL + "adapter: lora\nload_in_8bit: true", "unquantised"),
         (AXOLOTL + "adapter: qlora\nbnb_4bit_quant_type: fp4", "4-bit base is NF4"),
         (FACTORY + "quantization_bit: 8", "unquantised"),
+        (FACTORY + "quantization_bit: 4\nquantization_method: hqq", "4-bit base is NF4"),
         (FACTORY, "cuts the row's end"),
         (FACTORY + "packing: true", "only with neat_packing"),
         (FACTORY + "tokenized_path: saved", "tokenises the data sets anew"),
@@ -381,3 +382,11 @@ def test_no_key_has_two_meanings():
 )
 def test_each_spelling_of_a_4_bit_base(read, text):
     assert read(text).args.load_in_4bit
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [("lora\nload_in_4bit:", False), ("qlora\nload_in_4bit:", True), ("qlora\nload_in_8bit: true", False)],
+)
+def test_a_blank_load_in_4bit_and_8_bits_beside_qlora(read, text, expected):
+    assert read(f"{AXOLOTL}adapter: {text}").args.load_in_4bit == expected

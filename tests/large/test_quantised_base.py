@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -15,9 +16,9 @@ from horizon.checkpoint.merge import merge_adapter
 from horizon.checkpoint.source import Source
 from horizon.generate import Sampling, command
 from horizon.generate.frozen import FrozenModel, frozen_blueprint
-from horizon.model.blueprint import Blueprint
+from horizon.model.blueprint import Blueprint, FrozenBlueprint
 from horizon.store import Layout, Store, TensorSpec
-from horizon.store.packing import PackedTensor, Packing, table_of
+from horizon.store.packing import NF4, PackedTensor, Packing, table_of
 from horizon.stream.schedule import Schedule, Wave
 from tests.checkpoint.releases import edit_weights, fp8_release, mxfp4_release, nf4_release
 from tests.engine_helpers import Rig, batch_of, plain_backward, weight_of
@@ -39,7 +40,8 @@ RELEASES = {
 
 def by_bitsandbytes(weight):
     functional = pytest.importorskip("bitsandbytes.functional")
-    return functional.dequantize_4bit(*functional.quantize_4bit(weight.contiguous(), blocksize=64, quant_type="nf4"))
+    quantised = functional.quantize_4bit(weight.bfloat16(), blocksize=64, quant_type="nf4")
+    return functional.dequantize_4bit(*quantised).to(weight.dtype)
 
 
 def in_nf4(model):
@@ -56,7 +58,7 @@ def test_quantising_gives_bitsandbytes_values(monkeypatch, dtype, shape):
     monkeypatch.setattr("horizon.store.store.SPAN_ELEMENTS", 256)
     weight = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(dtype)
     weight[:2] = 0
-    store = Store(Layout({"block": [TensorSpec("weight", shape, dtype, False, packing=Packing.nf4_of(dtype))]}))
+    store = Store(Layout({"block": [TensorSpec("weight", shape, dtype, False, packing=NF4)]}))
     store.write("weight", weight)
     assert torch.equal(store.master("weight"), by_bitsandbytes(weight.flatten()).view(shape).float())
 
@@ -138,7 +140,7 @@ def assert_kernel_expands_exactly(device, dtype):
     from horizon.model.gpu_expand import expand_into
 
     for packing in (
-        Packing.nf4_of(dtype),
+        NF4 if device == "cuda" else replace(NF4, rounded_to=dtype),  # The interpreter rounds to bf16 by truncating.
         Packing("nf4", 128, torch.float32, torch.float16),
         Packing("e4m3", 24, torch.float32),
         Packing("e2m1", 32, torch.float8_e8m0fnu),
@@ -190,7 +192,7 @@ def test_a_run_resumes_bit_for_bit_and_only_with_the_same_base(tmp_path, source)
         new_trainer(model, tmp_path / "other", **LORA).train(str(tmp_path / "run" / "checkpoint-1"))
 
 
-def test_the_adapter_and_both_merges_give_the_model_that_trained(tmp_path):
+def test_the_adapter_and_both_merges_give_the_model_that_trained(tmp_path, caplog):
     pytest.importorskip("bitsandbytes")
     tiny_model("llama").save_pretrained(tmp_path / "base")
     settings = QLORA | {"lora_target_modules": "q_proj,down_proj", "lora_dropout": 0, "learning_rate": 0.02}
@@ -198,17 +200,24 @@ def test_the_adapter_and_both_merges_give_the_model_that_trained(tmp_path):
     trainer.args.lora_merge = True
     trainer.save_model(str(tmp_path / "saved"))
     merge_adapter(tmp_path / "run", tmp_path / "merged", load_in_4bit=True)
+    assert "NF4" not in caplog.text
+    merge_adapter(tmp_path / "run", tmp_path / "unrounded")
+    assert "was trained on a base in NF4" in caplog.text
 
-    quantisation = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    base = AutoModelForCausalLM.from_pretrained(tmp_path / "base", quantization_config=quantisation, device_map="cpu")
-    # In evaluation mode on a CPU with AVX512-BF16, bitsandbytes takes a kernel that needs whole blocks in each row.
     ids = torch.tensor([ROWS[0]["input_ids"]])
-    adapted = PeftModel.from_pretrained(base, tmp_path / "run")
-    for module in (module for module in base.modules() if type(module).__name__ == "Linear4bit"):
-        module.train()
+    expected = PeftModel.from_pretrained(in_nf4(tiny_model("llama")), tmp_path / "run")(ids).logits
     for name in ("saved", "merged"):
         merged = AutoModelForCausalLM.from_pretrained(tmp_path / name)
-        assert relative_error(merged(ids).logits, adapted(ids).logits) < 1e-4, name
+        assert relative_error(merged(ids).logits, expected) < 1e-4, name
+
+    quantisation = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    options = {"quantization_config": quantisation, "dtype": torch.bfloat16, "device_map": "cpu"}
+    # In evaluation mode on a CPU with AVX512-BF16, bitsandbytes takes a kernel that needs whole blocks in each row.
+    adapted = PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained(tmp_path / "base", **options), tmp_path / "run"
+    )
+    unrounded = AutoModelForCausalLM.from_pretrained(tmp_path / "unrounded")(ids).logits
+    assert relative_error(adapted.train()(ids).logits, expected) < 0.25 * relative_error(unrounded, expected)
     assert relative_error(logits(merged), logits(tiny_model("llama"))) > 0.01
 
     rows, args = command.rows_of([ROWS[0]["input_ids"]]), TrainingArguments(use_cpu=True)
@@ -218,6 +227,16 @@ def test_the_adapter_and_both_merges_give_the_model_that_trained(tmp_path):
         for name, rounded in (("run", True), ("merged", False))
     ]
     assert replies[0].log_probabilities == pytest.approx(replies[1].log_probabilities, abs=1e-5)
+
+
+def test_a_reference_begins_as_the_policy_with_its_saved_modules():
+    settings = QLORA | {"lora_target_modules": "q_proj", "lora_modules_to_save": ["mlp"], "stage": "grpo", "beta": 0.1}
+    blueprint = Blueprint(tiny_config("llama"), TrainingArguments(use_cpu=True, **settings))
+    policy, reference = (
+        {name for name, entry in each.layout.entries.items() if entry.spec.packing}
+        for each in (blueprint, FrozenBlueprint(blueprint))
+    )
+    assert policy == reference and policy and not any("mlp" in name for name in policy)
 
 
 def test_a_teacher_and_a_generating_model_stay_quantised(tmp_path, trainers):

@@ -7,6 +7,7 @@ from horizon.config.datasets import as_dataset_list
 from horizon.config.schema import shown
 from horizon.config.tools.shared import (
     KERNELS,
+    ONLY_NF4,
     SHARDING,
     UNQUANTISED,
     UNUSED,
@@ -40,7 +41,9 @@ def _adapter(translation: Translation, key: str, value: Any) -> None:
     translation.put("use_peft", True, key)
     if translation.is_on("use_peft"):
         translation.default("lora_dropout", 0.0)
-        if value == "qlora":
+        if value == "qlora" and not translation.is_on("load_in_8bit"):
+            if translation.values.get("load_in_4bit", False) is None:
+                del translation.values["load_in_4bit"]
             translation.default("load_in_4bit", True)
 
 
@@ -323,7 +326,7 @@ AXOLOTL = Tool(
             axolotl_config_path export gradio_max_new_tokens gradio_server_name gradio_server_port gradio_share
             gradio_temperature gradio_title""",
         UNUSED: """
-            adam_beta3 adam_epsilon2 bench_dataset bench_split bnb_config_kwargs center_rewards_coefficient cpo_alpha
+            adam_beta3 adam_epsilon2 bench_dataset bench_split center_rewards_coefficient cpo_alpha
             dion_lr dion_momentum dion_rank_fraction dion_rank_multiple_of eaft_k ebft eval_causal_lm_metrics
             generation_do_sample generation_max_new_tokens generation_prompt_ratio generation_temperature
             generation_top_k generation_top_p gptq_disable_exllama gptq_groupsize gptq_model_v1 grokfast_alpha
@@ -339,6 +342,7 @@ AXOLOTL = Tool(
     differs={
         UNQUANTISED: """
             gemma4_fp8_nonexpert gemma4_nf4_nonexpert model_quantization_config nonexpert_quantization""",
+        f"{ONLY_NF4}, with scales that are not quantised": "bnb_config_kwargs",
         "Horizon quantises the experts if load_in_4bit is set, and only then": "quantize_moe_experts",
         "Horizon runs the model's own attention, with no shift and no scaled softmax": "s2_attention scaling_softmax",
         "Horizon reads the model's config.json as it is. Change a copy, or set router_aux_loss_coef for the router": """

@@ -6,7 +6,9 @@ from typing import Any
 from horizon.config.datasets import as_dataset_list
 from horizon.config.schema import split_commas
 from horizon.config.tools.shared import (
+    EXACT_SCALES,
     KERNELS,
+    ONLY_NF4,
     SHARDING,
     UNQUANTISED,
     UNUSED,
@@ -199,18 +201,20 @@ LLAMA_FACTORY = Tool(
         UNUSED: """
             apollo_layerwise apollo_proj apollo_proj_type apollo_rank apollo_scale apollo_scale_front apollo_scale_type
             apollo_target apollo_update_interval asft_alpha badam_mask_mode badam_mode badam_start_block
-            badam_switch_interval badam_switch_mode badam_update_ratio badam_verbose double_quantization export_device
+            badam_switch_interval badam_switch_mode badam_update_ratio badam_verbose export_device
             export_hub_model_id export_legacy_format export_quantization_bit export_quantization_dataset
             export_quantization_maxlen export_quantization_nsamples export_size freeze_extra_modules
             freeze_trainable_layers freeze_trainable_modules galore_layerwise galore_proj_type galore_rank galore_scale
             galore_target galore_update_interval init_special_tokens kt_lora_expert_intermediate_size kt_lora_expert_num
             module_dropout oft_block_size oft_rank oft_target pissa_convert
             pissa_iter ppo_buffer_size ppo_epochs ppo_score_norm ppo_target ppo_whiten_rewards quantization_device_map
-            quantization_method quantization_type ref_model_quantization_bit reward_model_adapters
+            ref_model_quantization_bit reward_model_adapters
             reward_model_quantization_bit reward_model_type""",
     },
     differs={
         UNQUANTISED: "kt_weight_path",
+        ONLY_NF4: "quantization_method quantization_type",
+        EXACT_SCALES: "double_quantization",
         "Horizon tokenises the data sets anew. To train on the tokens saved there, name that in datasets": """
             tokenized_path""",
         "Horizon runs the model's own attention, with no shift": "shift_attn",
@@ -252,6 +256,8 @@ LLAMA_FACTORY = Tool(
         "finetuning_type": ("full",),
         "ignore_pad_token_for_loss": (True,),
         "mix_strategy": ("concat",),
+        "quantization_method": ("bnb", "bitsandbytes"),
+        "quantization_type": ("nf4",),
     },
     defaults=_defaults,
 )
