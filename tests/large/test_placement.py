@@ -118,9 +118,11 @@ def test_gradients_that_never_lie_whole_on_the_host(monkeypatch, model_folder, t
 def test_a_steps_result_keeps_no_device_buffer_through_the_next_step(monkeypatch, model_folder, tmp_path):
     forward_backward, results, sizes = StreamedModel.forward_backward, [], []
 
-    def recording(*given, **options):
+    def recording(model, *given, **options):
+        if not model.blueprint.bf16:  # The check of flat batches, unless an earlier test has made it.
+            return forward_backward(model, *given, **options)
         assert not any(result.held or result.copies for result in results)
-        results.append(forward_backward(*given, **options))
+        results.append(forward_backward(model, *given, **options))
         sizes.append(len(results[-1].held))
         return results[-1]
 
