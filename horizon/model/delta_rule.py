@@ -11,8 +11,7 @@ from horizon.model.device import is_hopper
 
 CHUNK_TOKENS = 64
 _HOPPER_TUNING: dict[str, dict[str, int]] = {
-    "common.gate.chunk_gate_cumsum_fwd_scalar_kernel": {"num_warps": 1},
-    "common.gate.chunk_gate_cumsum_bwd_scalar_kernel": {"num_warps": 1},
+    "utils.cumsum.chunk_local_cumsum_scalar_kernel": {"num_warps": 1},
     "gated_delta_rule.chunk_fwd_intra.chunk_gated_delta_rule_fwd_kernel_intra_sub_chunk": {"BK": 64, "num_stages": 2},
     "gated_delta_rule.chunk_fwd_intra.chunk_gated_delta_rule_fwd_kernel_inter_solve": {
         "BK": 64,
