@@ -25,7 +25,7 @@ from horizon.store.machine import can_compile, remembered
 logger = logging.getLogger(__name__)
 
 TOLERANCE = 0.03
-"""Rounding to bf16 gives errors of under 0.01, and the known faults of over 0.5."""
+"""Several times bf16's rounding, and far below the errors of 0.5 that have been reported for miscompiled kernels."""
 _LENGTHS = [333, 1, 70, 130]
 """Documents that span several tiles, and that end within one."""
 _WINDOW, _CAP = 200, 2.0

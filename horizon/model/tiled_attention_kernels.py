@@ -277,5 +277,5 @@ class Launcher:
 
 @functools.cache
 def _candidates(kernel: str, best: Tiles, *constants: Any) -> list[Tiles]:
-    """Those not yet found to need more shared memory than this GPU has. The best are an H100's."""
+    """Those not yet found to need more shared memory than this GPU has. The first are sized for an H100."""
     return list(dict.fromkeys([best, Tiles(min(best.own, 64), 32, 4, 2), Tiles(32, 16, 4, 1), _SMALLEST]))

@@ -41,7 +41,7 @@ _ELEMENTWISE_SHARE = 0.08
 _UNCOMPILED_SLOWDOWN = 2.0
 """Of a block that cannot be compiled whole, and whose operators run one by one."""
 _EXPERTS_SLOWDOWN = 1.5
-"""Of grouped matrix products with their routing, against a dense block's."""
+"""Of grouped matrix products with their routing, against a dense block's. It and the next two are estimates."""
 _SCAN_FLOPS = 100
 """A delta net takes as long as attention would for so many operations on each element of its state."""
 _WIDE_HEAD_SIZE, _WIDE_HEAD_SLOWDOWN = 256, 3.0
