@@ -66,7 +66,12 @@ def _forward_sharing(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str,
     before = kwargs[SHARED_KEYS]
     after = dict(before)
     output = _forward(module, args, {**kwargs, SHARED_KEYS: after})
-    return output, {key: entry for key, entry in after.items() if key not in before}
+    return output, {key: entry for key, entry in after.items() if key not in before or _differ(entry, before[key])}
+
+
+def _differ(entry: Any, other: Any) -> bool:
+    """By their tensors, since the compiler cannot tell whether two tuples are one object."""
+    return any(ours is not theirs for ours, theirs in zip(entry, other, strict=True))
 
 
 def _recompute(forward: Any, module: nn.Module, args: Any, kwargs: Any, anchor: Tensor) -> Any:

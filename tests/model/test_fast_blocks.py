@@ -9,6 +9,7 @@ from torch._dynamo.utils import counters
 from transformers import AutoConfig
 
 from horizon.model import attention, delta_rule, kernel_checks, tiled_attention
+from horizon.model.kernels import Kernels
 from horizon.stream.schedule import Schedule, Wave
 from tests.helpers import TINY_CONFIGS, tiny_config
 from tests.model.parity import (
@@ -162,6 +163,19 @@ def test_a_block_that_clamps_its_weights_trains_with_compiled_parts(as_on_a_gpu)
     model, rows = plain_model(config), documents(21, 9)
     step = engine_step(config, model, [flat(rows)], ["keep"], torch_compile=True)
     assert_same_step(step, plain_step(model, [padded([row]) for row in rows]))
+
+
+def test_a_compiled_block_may_replace_shared_keys(as_on_a_gpu):
+    class Block(torch.nn.Module):
+        def forward(self, hidden, shared_kv_states):
+            shared_kv_states["replaced"] = (hidden + shared_kv_states["kept"][0],)
+            return 2 * hidden
+
+    kernels, block, hidden = Kernels(torch.device("cpu"), fused=True, random=False), Block(), torch.ones(2)
+    kernels.prepare_block(block, hooked=False)
+    shared = {"kept": (kept := torch.full((2,), 3.0),), "replaced": (torch.zeros(2),)}
+    kernels.call_block(block, "recompute", False, (hidden.requires_grad_(),), {"shared_kv_states": shared})
+    assert shared["kept"][0] is kept and shared["replaced"][0].tolist() == [4, 4] and not counters["graph_break"]
 
 
 def test_padded_rows_take_the_scans_kernel_too(as_on_a_gpu):
