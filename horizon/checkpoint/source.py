@@ -195,7 +195,7 @@ class Source:
     def note_dequantising(self, layout: Layout | None = None) -> None:
         """Say so if the source is a quantised release, and whether a store of this layout keeps it so."""
         if self._repository is not None and (form := self._repository.quantised_form):
-            stays = layout is not None and any(unit.packed for unit in layout.units)
+            stays = layout is not None and layout.has_packed
             logger.info(
                 "%s is quantised (%s), and %s. An export or a merge is an ordinary bf16 model.",
                 self._repository.name,

@@ -137,7 +137,7 @@ class Blueprint:
         return plan_units(self.skeleton, packed)
 
     def _warn_of_another_precision(self) -> None:
-        if any(unit.packed for unit in self.layout.units):
+        if self.layout.has_packed:
             return
         if self.args.load_in_4bit:
             logger.warning("load_in_4bit has no effect, since this model has no frozen layer that it applies to.")

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from horizon.model.adapters import adapter_modules
 from horizon.store import Unit
-from horizon.store.layout import SPAN_ELEMENTS, views
+from horizon.store.layout import views
 from horizon.store.machine import can_compile
 from horizon.store.packing import PackedTensor, Packing
 
@@ -61,6 +61,7 @@ def _expander(device: torch.device) -> Callable[[PackedTensor, Tensor], None]:
 
 
 def _expand_in_spans(packed: PackedTensor, out: Tensor) -> None:
-    step = SPAN_ELEMENTS // packed.packing.block * packed.packing.block
-    for start in range(0, len(out), step):
-        out[start : start + step] = packed.values(start, start + step)
+    start = 0
+    for span in packed.spans():
+        out[start : start + len(span)] = span
+        start += len(span)

@@ -127,7 +127,7 @@ def _with_lora(run: Trial) -> list[Trial]:
 
 
 def _in_4_bits(adapted: Trial) -> list[Trial]:
-    if adapted.store_fits or any(unit.packed for unit in adapted.blueprint.layout.units):
+    if adapted.store_fits or adapted.blueprint.layout.has_packed:
         return []
     return _with_smaller_step(adapted.changed({"load_in_4bit": True}))
 

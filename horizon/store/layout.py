@@ -202,6 +202,10 @@ class Layout:
         return sum(entry.spec.numel for entry in self.entries.values())
 
     @property
+    def has_packed(self) -> bool:
+        return any(unit.packed for unit in self.units)
+
+    @property
     def expanded_bytes(self) -> int:
         """Of the largest unit. Only one is expanded at a time."""
         return max((unit.expanded_bytes for unit in self.units), default=0)

@@ -98,13 +98,18 @@ class PackedTensor:
         values = table[codes.int()] if packing.per_byte == 1 else unpack(codes, table, high_first=packing.high_first)
         return values.mul_(self.scales[blocks, None].float()).view(-1)[: stop - start].to(packing.rounded_to)
 
+    def spans(self) -> Iterator[Tensor]:
+        """The values as consecutive flat slices, in the packing's order."""
+        return self._in_steps(_SLICE_ELEMENTS // self.packing.block * self.packing.block)
+
     def slices(self, shape: Sequence[int]) -> Iterator[Tensor]:
-        """The values as consecutive flat slices, in the order of a tensor of this shape."""
-        packing = self.packing
-        step = shape[-1] * shape[-2] if packing.transposed else _SLICE_ELEMENTS // packing.block * packing.block
-        for start in range(0, self.numel, step):
-            values = self.values(start, start + step)
-            yield values.view(shape[-1], shape[-2]).T.flatten() if packing.transposed else values
+        """The same in the order of a tensor of this shape."""
+        if not self.packing.transposed:
+            return self.spans()
+        return (matrix.view(shape[-1], shape[-2]).T.flatten() for matrix in self._in_steps(shape[-1] * shape[-2]))
+
+    def _in_steps(self, step: int) -> Iterator[Tensor]:
+        return (self.values(start, start + step) for start in range(0, self.numel, step))
 
     def write_codes(self, start: int, codes: Tensor, scales: Tensor) -> None:
         if start % self.packing.block:

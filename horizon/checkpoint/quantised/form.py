@@ -33,7 +33,7 @@ class QuantisedWeight(ABC):
 
     @abstractmethod
     def codes(self, start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """The bytes and the scales of those elements, in the order of `packing`. `start` begins a block."""
+        """The bytes and the scales that hold those elements, in the order of `packing`."""
 
     def _claim(self, part: str, dtypes: Collection[torch.dtype], shape: Sequence[int] | None = None) -> FileTensor:
         """Check one of its parts, and count it among them."""

@@ -59,9 +59,8 @@ class _Fp8Weight(QuantisedWeight):
         assert self.packing
         columns, run = self._columns, self.packing.block
         scales = self._scales_of_rows(start // columns, math.ceil(stop / columns), run).flatten()
-        return self._read(self.name, start, stop).view(torch.uint8), scales[start % columns // run :][
-            : (stop - start) // run
-        ]
+        wanted = scales[start % columns // run :][: (stop - start) // run]
+        return self._read(self.name, start, stop).view(torch.uint8), wanted
 
     def dequantise(self, start: int, stop: int) -> torch.Tensor:
         columns = self._columns
@@ -75,9 +74,8 @@ class _Fp8Weight(QuantisedWeight):
         scale_rows = rows // self._rows * grid_rows + rows % self._rows // self._block_rows
         first, last = int(scale_rows[0]), int(scale_rows[-1])
         scales = self._scales(first * grid_columns, (last + 1) * grid_columns).view(-1, grid_columns)
-        return scales.repeat_interleave(self._block_columns // run, dim=1)[:, : self._columns // run][
-            scale_rows - first
-        ]
+        by_run = scales.repeat_interleave(self._block_columns // run, dim=1)[:, : self._columns // run]
+        return by_run[scale_rows - first]
 
     def _scales(self, start: int, stop: int) -> torch.Tensor:
         scales = self._read(self._scales_name, start, stop)

@@ -57,14 +57,13 @@ class _Nf4Weight(QuantisedWeight):
         self.packing = Packing("nf4", self._block, torch.float32, self._dtype) if usual else None
 
     def codes(self, start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor]:
-        return self._bytes(start // 2, math.ceil(stop / 2)), self._scales(
-            start // self._block, math.ceil(stop / self._block)
-        )
+        packed = self._bytes(start // 2, math.ceil(stop / 2))
+        return packed, self._scales(start // self._block, math.ceil(stop / self._block))
 
     def dequantise(self, start: int, stop: int) -> torch.Tensor:
-        packed = self._bytes(start // 2, math.ceil(stop / 2))
+        packed, scales = self.codes(start, stop)
         values = unpack(packed, self._table, high_first=True)[start % 2 :][: stop - start]
-        scales = self._scales(start // self._block, math.ceil(stop / self._block)).repeat_interleave(self._block)
+        scales = scales.repeat_interleave(self._block)
         # bitsandbytes computes with the weight in the dtype that it had before it was quantised.
         return values.mul_(scales[start % self._block :][: stop - start]).to(self._dtype)
 
