@@ -12,6 +12,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
 from importlib import import_module
@@ -24,7 +25,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from benchmarks import flat
 from benchmarks.job import LEARNING_RATE, MAX_GRAD_NORM, Job, Outcome
 from benchmarks.shapes import first_layer_only, random_model
-from horizon.model.delta_rule import skip_tuning
+from horizon.model.delta_rule import without_tuning
 from horizon.store.machine import usable_cores
 
 
@@ -52,6 +53,13 @@ _ZERO: dict[str, dict[str, Any]] = {
 
 
 def measure(job: Job, config: Any, rows: list[np.ndarray], device: torch.device) -> Iterator[Outcome]:
+    has_scans = "linear_attention" in (getattr(config, "layer_types", None) or ())
+    # transformers then runs fla's kernels just as Horizon does.
+    with without_tuning(device) if has_scans and device.type == "cuda" else nullcontext():
+        yield _train(job, config, rows, device)
+
+
+def _train(job: Job, config: Any, rows: list[np.ndarray], device: torch.device) -> Outcome:
     # Torch's default is one thread for each physical core, or whatever OMP_NUM_THREADS was left at.
     torch.set_num_threads(usable_cores())
     resident = job.system == "resident"
@@ -75,8 +83,6 @@ def measure(job: Job, config: Any, rows: list[np.ndarray], device: torch.device)
         settings["micro_batch_rows"] = len(groups[0][0])
     if device.type == "cuda":
         _use_liger(config.model_type)
-        if "linear_attention" in (getattr(config, "layer_types", None) or ()):
-            skip_tuning(device)  # transformers then runs fla's kernels just as Horizon does.
         settings["liger"] = {"loss_chunk_tokens": job.loss_chunk_tokens}
         if job.mixed:
             # As in Horizon. Otherwise the cached blocks of one micro-batch are of no use to a slightly larger one.
@@ -107,7 +113,7 @@ def measure(job: Job, config: Any, rows: list[np.ndarray], device: torch.device)
             torch.cuda.synchronize()
         step_seconds.append(time.perf_counter() - started)
         print(f"step {len(losses)}: {step_seconds[-1]:.2f} s, loss {losses[-1]:.4f}", flush=True)
-    yield Outcome(step_seconds, [sum(map(len, step)) for step in step_rows], losses, settings)
+    return Outcome(step_seconds, [sum(map(len, step)) for step in step_rows], losses, settings)
 
 
 def group_rows(job: Job, steps: list[list[np.ndarray]]) -> list[list[list[np.ndarray]]]:

@@ -2,6 +2,8 @@
 
 import functools
 import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -35,7 +37,7 @@ _HOPPER_TUNING: dict[str, dict[str, int]] = {
     "common.chunk_o.chunk_fwd_kernel_o": {"BK": 64},
     "common.chunk_o.chunk_bwd_kernel_dv_local": {"num_warps": 4, "num_stages": 3},
 }
-"""For heads of `_TUNED_SIZE`, one of fla's own candidates for each kernel. Trying them all takes minutes."""
+"""For bf16 heads of `_TUNED_SIZE`, one of fla's own candidates for each kernel. Trying them all takes minutes."""
 _TUNED_SIZE = 128
 
 
@@ -52,21 +54,37 @@ def _passes(query: Tensor, value: Tensor) -> tuple[Any, Any]:
     from fla.ops.gated_delta_rule.chunk_bwd import chunk_gated_delta_rule_bwd
     from fla.ops.gated_delta_rule.chunk_fwd import chunk_gated_delta_rule_fwd
 
-    if query.shape[-1] == value.shape[-1] == _TUNED_SIZE:
-        skip_tuning(query.device)
-    return chunk_gated_delta_rule_fwd, chunk_gated_delta_rule_bwd
+    if not query.shape[-1] == value.shape[-1] == _TUNED_SIZE:
+        return chunk_gated_delta_rule_fwd, chunk_gated_delta_rule_bwd
+    untuned = without_tuning(query.device)
+    return untuned(chunk_gated_delta_rule_fwd), untuned(chunk_gated_delta_rule_bwd)
+
+
+@contextmanager
+def without_tuning(device: torch.device) -> Iterator[None]:
+    """Only meanwhile: another model in this process may call fla in fp32, where the choices need too much memory."""
+    tuners = _tuners() if is_hopper(device) else []
+    for tuner, _, chosen in tuners:
+        tuner.configs = chosen
+    try:
+        yield
+    finally:
+        for tuner, candidates, _ in tuners:
+            tuner.configs = candidates
 
 
 @functools.cache
-def skip_tuning(device: torch.device) -> None:
-    if not is_hopper(device):
-        return
-    for path, chosen in _HOPPER_TUNING.items():
+def _tuners() -> list[tuple[Any, list[Any], list[Any]]]:
+    """Each kernel's tuner, all of its candidates, and those that `_HOPPER_TUNING` leaves."""
+    found = []
+    for path, wanted in _HOPPER_TUNING.items():
         module, _, name = path.rpartition(".")
         tuner = getattr(importlib.import_module(f"fla.ops.{module}"), name)
         while not hasattr(tuner, "configs"):
             tuner = tuner.fn
-        tuner.configs = [each for each in tuner.configs if chosen.items() <= each.all_kwargs().items()] or tuner.configs
+        chosen = [each for each in tuner.configs if wanted.items() <= each.all_kwargs().items()]
+        found.append((tuner, tuner.configs, chosen or tuner.configs))
+    return found
 
 
 @torch.library.custom_op("horizon::delta_rule", mutates_args=())

@@ -27,11 +27,18 @@ def test_greedy_replies_equal_transformers(model_type):
     assert_greedy(model, PROMPTS, replies, tolerance=1e-3)
 
 
+# With more of these layers, plain transformers in bf16 is itself further from fp32 than the test allows.
+HYBRID = {"layer_types": ["linear_attention", "full_attention"], "num_hidden_layers": 2}
+HYBRID |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+
+
 @pytest.mark.parametrize(
-    ("model_type", "compiled"), [("mistral", True), ("qwen3_moe", False), ("qwen3_5_moe_text", True)]
+    ("model_type", "changes", "compiled"),
+    [("mistral", {}, True), ("qwen3_moe", {}, False), ("qwen3_5_moe_text", HYBRID, True)],
+    ids=["dense", "experts", "hybrid"],
 )
-def test_bf16_replies_are_the_models_and_memory_goes_back(model_type, compiled):
-    model = lively_model(model_type).bfloat16().float()
+def test_bf16_replies_are_the_models_and_memory_goes_back(model_type, changes, compiled):
+    model = lively_model(model_type, **changes).bfloat16().float()
     with trainer_of(model, "cuda", bf16=True, torch_compile=compiled) as trainer:
         trainer.generate(PROMPTS, max_new_tokens=9)  # cuBLAS keeps a workspace for each stream.
         before = torch.cuda.memory_allocated()

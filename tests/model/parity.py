@@ -8,6 +8,7 @@ import torch
 from horizon.config import TrainingArguments
 from horizon.data.batch import Batch
 from horizon.model.blueprint import Blueprint
+from horizon.model.scans import is_delta_net
 from horizon.model.skeleton import auto_class
 from horizon.stream.engine import batch_seed
 from horizon.stream.schedule import Schedule, Wave
@@ -84,14 +85,16 @@ def plain_step(model, batches):
     """As transformers.Trainer accumulates: the model divides by the step's targets, and the losses are summed."""
     model.zero_grad()
     targets, total = sum(batch.targets for batch in batches), 0.0
+    # On a GPU, transformers would otherwise run the very kernels of fla's that are being tested.
+    options = {"use_cache": False} | ({"plain_scans": True} if any(map(is_delta_net, model.modules())) else {})
     for index, batch in enumerate(batches):
         torch.manual_seed(batch_seed([0], index))
         inputs = {key: value.to(model.device) for key, value in (batch.inputs | {"labels": batch.labels}).items()}
         if getattr(model.config, "output_router_logits", False):
-            loss = model(**inputs, use_cache=False, num_items_in_batch=targets).loss
+            loss = model(**inputs, **options, num_items_in_batch=targets).loss
         else:
             # Not every model takes num_items_in_batch.
-            loss = model(**inputs, use_cache=False).loss * batch.targets / targets
+            loss = model(**inputs, **options).loss * batch.targets / targets
         loss.backward()
         total += loss.item()
     return total, {name: p.grad.float().cpu() for name, p in model.named_parameters() if p.grad is not None}

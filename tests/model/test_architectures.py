@@ -91,8 +91,8 @@ def test_a_model_with_no_ordinary_causal_loss_is_refused_by_name(model_type, as_
             "qwen3_5_text",
             {
                 "layer_types": ["linear_attention", "full_attention"],
-                "linear_key_head_dim": 64,
-                "linear_value_head_dim": 64,
+                "linear_key_head_dim": 128,
+                "linear_value_head_dim": 128,
                 "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2]},
             },
         ),

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from horizon.config import TrainingArguments
-from horizon.model import attention, kernel_checks
+from horizon.model import attention, delta_rule, kernel_checks
 from horizon.model.attention import Heads
 from horizon.model.blueprint import Blueprint
 from horizon.model.experts import grouped_linear, sort_by_expert
@@ -41,6 +41,15 @@ def test_the_attention_kernels_in_tritons_interpreter():
 )
 def test_the_attention_kernels_on_the_gpu(heads):
     assert kernel_checks.attention_error(heads, torch.device("cuda")) < 0.01
+
+
+def test_other_callers_of_fla_keep_all_of_its_candidates(monkeypatch):
+    tuner = pytest.importorskip("fla.ops.common.chunk_o").chunk_bwd_kernel_dv_local.fn
+    monkeypatch.setattr(delta_rule, "is_hopper", lambda device: True)
+    before = list(tuner.configs)
+    with delta_rule.without_tuning(torch.device("cpu")):
+        assert len(tuner.configs) == 1 < len(before)
+    assert tuner.configs == before
 
 
 @pytest.mark.parametrize(("transposed", "hopper"), [(False, True), (True, True), (False, False)])
