@@ -111,6 +111,15 @@ def gpu_state() -> Table:
             yield [f"{tokens:,}", _system(row), *figures, *_memory(row)]
 
 
+def models() -> Table:
+    yield ["Model", "Tokens a step", "System", "Tokens/s", "MFU without attention", "The blocks' TFLOP/s", *_MEMORY[:2]]
+    for model in dict.fromkeys(row["model"] for row in results("models")):
+        for row in _beside_horizon(row for row in results("models") if row["model"] == model).values():
+            blocks = f"{row['block_tflops']:.0f}" if "block_tflops" in row else ""
+            figures = _rate(row), f"{row['matmul_mfu']:.1%}", blocks
+            yield [_model(row), f"{row['tokens_per_step']:,}", _system(row), *figures, *_memory(row)[:2]]
+
+
 def sweep() -> Table:
     yield ["System", "Shape", "Parameters", "TFLOP/s", *_MEMORY]
     for row in results("sweep"):
@@ -134,7 +143,7 @@ def capacity() -> Table:
 
 def predictions() -> Table:
     yield ["System", "Model", "Tokens a step", "Host peak", "GPU peak", "Step time"]
-    for row in itertools.chain(*map(results, ("throughput", "sweep", "capacity"))):
+    for row in itertools.chain(*map(results, ("throughput", "models", "sweep", "capacity"))):
         if "planned_step_seconds" in (planned := row.get("breakdown", {})):
             step_seconds = row.get("means", planned)["planned_step_seconds"]
             predicted = planned["planned_host_bytes"], planned["planned_gpu_bytes"], step_seconds
@@ -196,7 +205,8 @@ def _system(row: Row) -> str:
 
 
 def _model(row: Row) -> str:
-    name = re.sub(r"-(layers|hidden).*", "", row["model"]).capitalize().replace("b", "B").replace("Olmoe", "OLMoE")
+    name = re.sub(r"-(layers|hidden).*", "", row["model"]).capitalize().replace("Olmoe", "OLMoE")
+    name = re.sub(r"-a?[\d.]+b", lambda size: size[0].upper(), name)
     return ", ".join(filter(None, [name, _shape(row)]))
 
 
