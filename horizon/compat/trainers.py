@@ -132,13 +132,20 @@ class _ScriptTrainer(Trainer):
         settings = settings | quantisation_settings(quantization_config)
         arguments = GivenArguments(args, model, _TRL_DEFAULTS if "stage" not in settings else {}, settings)
         source = Source(model, arguments.args, self.processing_class)
-        arguments.args = _with_mean_router_loss(arguments.args, source.config)
+        averaged = _with_mean_router_loss(arguments.args, source.config)
+        self._averages_router_loss, arguments.args = averaged is not arguments.args, averaged
         return source, model, arguments
 
     def _check_args(self) -> None:
         model = self._passed_model()
         if model is not None and (changed := sorted(_trainable_names(model) ^ self._trainable_as_passed)):
             raise UsageError(f"{changed[0]} was frozen or unfrozen after the trainer copied the model: do that before")
+        key = "gradient_accumulation_steps"
+        if self._averages_router_loss and getattr(self.args, key) != self._args_as_built[key]:
+            raise UsageError(
+                f"{key} cannot change after the trainer is built, since the router's loss was scaled by it: "
+                "set it in the config of a new trainer"
+            )
         super()._check_args()
 
     def _after_training(self) -> None:

@@ -148,6 +148,20 @@ def test_a_mixture_of_experts_gets_trls_router_loss():
     assert_same_training("horizon", "trl")
 
 
+@pytest.mark.parametrize("through_trainer", [False, True])
+def test_accumulation_cannot_change_once_it_has_scaled_the_router_loss(through_trainer):
+    def changed(weight):
+        args = SFTConfig(str(weight), **SETTINGS, router_aux_loss_coef=weight, max_steps=1)
+        trainer = SFTTrainer("base", args, train_dataset=CHATS)
+        (trainer.args if through_trainer else args).gradient_accumulation_steps = 4
+        return trainer
+
+    save_base("qwen3_moe")
+    with pytest.raises(UsageError, match=r"gradient_accumulation_steps cannot change.*router's loss"):
+        changed(0.5).train()
+    assert changed(0.0).train().global_step == 1
+
+
 def test_token_accuracy_is_trls(base):
     ours, theirs = (sft_script(library, gradient_accumulation_steps=1) for library in (horizon, trl))
     assert max(logged(theirs, "mean_token_accuracy")) > 0.1
