@@ -54,10 +54,17 @@ def _trainable_conflicts(args: "TrainingArguments") -> Iterator[str]:
 
 
 def _stage_conflicts(args: "TrainingArguments") -> Iterator[str]:
-    for key in idle_keys(args.stage):
-        if getattr(args, key) != type(args).model_fields[key].get_default(call_default_factory=True):
-            owner = stage_for(key, getattr(args, key))
-            yield f"{key} is a setting of {STAGES[owner].title}. Set stage: {owner}, or remove it."
+    defaults = {
+        key: type(args).model_fields[key].get_default(call_default_factory=True) for key in idle_keys(args.stage)
+    }
+    misplaced = [key for key, default in defaults.items() if getattr(args, key) != default]
+    # Several stages have keys such as beta, so the advice names the one that explains the most keys.
+    likeliest = max(STAGES, key=lambda name: sum(key in STAGES[name].keys for key in misplaced))
+    for key in misplaced:
+        owner = (
+            likeliest if key in STAGES[likeliest].keys and key != "loss_type" else stage_for(key, getattr(args, key))
+        )
+        yield f"{key} is a setting of {STAGES[owner].title}. Set stage: {owner}, or remove it."
     own = {
         "dpo": _dpo_conflicts,
         "grpo": _grpo_conflicts,

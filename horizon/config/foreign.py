@@ -36,7 +36,9 @@ CONVERTED = {
     "max_samples": "The `max_rows` of each data set that gives none.",
     "train_on_inputs": "The opposite of `assistant_only_loss` and `completion_only_loss`.",
     "train_on_prompt": "The same as `train_on_inputs`.",
-    "model_init_kwargs": "May hold `revision`, `trust_remote_code`, `dtype`, `attn_implementation` and `use_cache`.",
+    "model_init_kwargs": (
+        "May hold `revision`, `trust_remote_code`, `dtype`, `attn_implementation`, `use_cache` and `device_map`."
+    ),
 }
 
 # Why these keys cannot change the result here, and the keys.

@@ -23,6 +23,7 @@ from horizon.errors import UsageError
 _MODEL_ARGUMENTS = {
     "revision": "model_revision",
     **{key: key for key in ("trust_remote_code", "dtype", "torch_dtype", "attn_implementation", "use_cache")},
+    "device_map": "device_map",
 }
 # Axolotl's recipes list these with no value. A blank learning rate, by contrast, is a mistake.
 _BLANK_IS_DEFAULT = (
@@ -162,10 +163,14 @@ def translate(translation: Translation, fields: Mapping[str, Any]) -> None:
         if is_blank(values[key]) or as_bool(values[key]) in _OFF.get(key, (False,)):
             del values[key]
     translation.takes_tool_defaults |= not {*_TOOL_KEYS, *_SHARED_KEYS, *_COMMAND_KEYS}.isdisjoint(values)
+    # A shared key too, but one whose false must stay, to overrule `adapter: qlora`.
+    translation.takes_tool_defaults |= translation.is_on("load_in_4bit")
     _read_optimizer(translation)
     _read_stage(translation)
-    if translation.tool is LLAMA_FACTORY and not full:
-        llama_factory.settle_default_lora(translation)
+    if translation.tool is LLAMA_FACTORY:
+        llama_factory.drop_idle_keys(translation)
+        if not full:
+            llama_factory.settle_default_lora(translation)
     _apply_tables(translation)
     _read_loss(translation)
     _read_datasets(translation)

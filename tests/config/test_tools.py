@@ -14,11 +14,12 @@ from horizon.config.schema import RecipeError
 from horizon.config.tools import TOOLS
 from horizon.config.writing import recipe_text
 from horizon.data import prepare
-from tests.data.samples import tokenizer, trained, write_jsonl
+from tests.data.samples import assistant, tokenizer, trained, user, write_jsonl
 
 AXOLOTL = "base_model: m\n"
 LORA = AXOLOTL + "adapter: lora\n"
 STOPPING = AXOLOTL + "early_stopping_patience: 3\nval_set_size: 0.1\neval_steps: 10\n"
+KTO = AXOLOTL + "rl: kto\nmicro_batch_size: 2\n"
 FACTORY = "dataset: a\ntemplate: qwen\n"
 MIXTURE = "dataset_mixture: {datasets: [{id: a, config: b, columns: [messages], weight: 0.5}], test_split_size: 9}\n"
 TEMPLATE = "{% for m in messages %}\n{{ m.content }} é \n{% endfor %}"
@@ -166,6 +167,12 @@ def test_an_axolotl_recipe_takes_axolotls_defaults(read):
         (FACTORY + "lora_rank: '4'\nwarmup_ratio: '0.1'", {"lora_alpha": 8, "warmup_steps": 0.1}),
         (LORA + "num_epochs: '2'\nsaves_per_epoch: '2'\nwarmup_steps: '0'", {"save_steps": 0.25, "warmup_steps": 0}),
         ("fp16: true\nbf16: false", {"bf16": None}),
+        (KTO + "kto_desirable_weight: 2\ntrl: {beta: 0.3}", {"stage": "kto", "desirable_weight": 2, "beta": 0.3}),
+        (LORA + "stage: grpo", {"max_length": None, "long_rows": None}),
+        (FACTORY + "stage: kto\npref_loss: sigmoid", {"stage": "kto", "loss_type": None}),
+        (FACTORY + "temperature: 0.95\ntop_p: 0.7", {"temperature": None, "top_p": None}),
+        ("dataset_name: a\nuse_peft: true\nload_in_4bit: true", {"learning_rate": 2e-5, "assistant_only_loss": False}),
+        ("model_init_kwargs: {revision: r, device_map: auto}", {"model_revision": "r"}),
     ],
 )
 def test_a_key_means_what_it_means_in_its_tool(read, text, expected):
@@ -216,6 +223,11 @@ def test_basic_keys_keep_horizons_defaults_and_say_what_differs(read, text, same
         (AXOLOTL + "lora_r: 8", "all weights train"),
         (LORA + "model_config: {output_router_logits: true}", "set router_aux_loss_coef"),
         ("neftune_noise_alpha: 5", "no noise"),
+        (AXOLOTL + "adapter: qlora", "does not quantise the scales"),
+        (FACTORY + "quantization_bit: 4", "does not quantise the scales"),
+        (FACTORY + "stage: kto\nadapter_name_or_path: a", "In LLaMA-Factory it is the base"),
+        (KTO + "datasets: [{path: a, type: llama3.ultra}]", "as bare text"),
+        ("dataset_name: a\nstage: dpo\nlabel_smoothing: 0.1", "smooths the sigmoid loss"),
     ],
 )
 def test_what_changes_the_result_is_warned_of(read, text, warning):
@@ -258,11 +270,54 @@ def test_another_method_is_refused_by_name_and_nothing_else_is(read, text, metho
     assert len(caught.value.args) == 1
 
 
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        (FACTORY + "quantization_bit: 4\ndouble_quantization: false", "scales"),
+        ("dataset_name: a\nloss_type: [sigmoid, robust]\nlabel_smoothing: 0.1", "smooths"),
+    ],
+)
+def test_what_is_the_same_is_not_warned_of(read, text, warning):
+    assert warning not in " ".join(read(text).translation.differences)
+
+
+@pytest.mark.parametrize(
+    ("text", "stage"),
+    [("reward_funcs: [r.f]", "grpo"), ("teacher_model_name_or_path: t\ntemperature: 2", "distill")],
+)
+def test_a_recipe_without_its_stage_is_pointed_to_one_stage(read, text, stage):
+    with pytest.raises(RecipeError) as caught:
+        read(f"dataset_name: a\nbeta: 0.04\n{text}")
+    assert all(f"Set stage: {stage}," in problem for problem in caught.value.args)
+
+
+@pytest.mark.parametrize(
+    ("kind", "row"),
+    [
+        ("llama3.ultra", {"prompt": "Sum?", "completion": "Two", "label": False}),
+        ("chatml.argilla", {"instruction": "Sum?", "completion": "Two", "label": False}),
+        ("chatml.intel", {"question": "Sum?", "completion": "Two", "label": False}),
+        ("chatml.argilla_chat", {"prompt": "Sum?", "completion": [user("Sum?"), assistant("Two")], "label": False}),
+        (
+            {"field_prompt": "q", "field_completion": "r", "field_label": "good", "completion_format": "{completion}"},
+            {"q": "Sum?", "r": "Two", "good": False},
+        ),
+    ],
+)
+def test_axolotls_kto_types_find_their_columns(read, tmp_path, kind, row):
+    path = str(write_jsonl(tmp_path / "rows.jsonl", [row, row]))
+    recipe, tok = read(KTO + yaml.safe_dump({"datasets": [{"path": path, "type": kind}]})), tokenizer()
+    encoded = next(iter(prepare(recipe.arguments(), tok, None).train))
+    (reply,) = trained(tok, encoded)
+    assert tok.decode(encoded.input_ids).count("Sum?") == 1 and reply.startswith("Two")
+    assert encoded.columns["label"] is False
+
+
 def test_all_problems_come_at_once(read):
-    text = "rl: kto\nsed: 1\nseed: x\ndatasets: [{name: a}, {path: b, wieght: 1}]\npacking: true\nmax_length:\n"
+    text = "rl: orpo\nsed: 1\nseed: x\ndatasets: [{name: a}, {path: b, wieght: 1}]\npacking: true\nmax_length:\n"
     with pytest.raises(RecipeError) as caught:
         read(text + "warmup_ratio: 7\nlr_scheduler: rex")
-    causes = ("KTO", "'sed'", "seed cannot", "'path' is missing", "'wieght'", "Set max_length", "warmup_ratio", "rex")
+    causes = ("ORPO", "'sed'", "seed cannot", "'path' is missing", "'wieght'", "Set max_length", "warmup_ratio", "rex")
     assert [sum(cause in problem for problem in caught.value.args) for cause in causes] == [1] * len(causes)
 
 

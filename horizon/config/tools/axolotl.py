@@ -6,6 +6,7 @@ from typing import Any
 from horizon.config.datasets import as_dataset_list
 from horizon.config.schema import shown
 from horizon.config.tools.shared import (
+    EXACT_SCALES,
     KERNELS,
     ONLY_NF4,
     SHARDING,
@@ -45,6 +46,8 @@ def _adapter(translation: Translation, key: str, value: Any) -> None:
             if translation.values.get("load_in_4bit", False) is None:
                 del translation.values["load_in_4bit"]
             translation.default("load_in_4bit", True)
+            if translation.is_on("load_in_4bit") and "bnb_config_kwargs" not in translation.values:
+                translation.differ(f"{key}: qlora has double quantisation. {EXACT_SCALES}.")
 
 
 def _target_linear(translation: Translation, key: str, _: Any) -> None:
@@ -63,25 +66,21 @@ def _preference(translation: Translation, key: str, value: Any) -> None:
         fix = "Set stage: grpo, move the keys under trl to the top level, and give the rows a prompt column"
         translation.refuse(key, value, "GRPO with Axolotl's data transforms", fix)
         return
-    if value == "kto":
-        fix = "Set stage: kto, and give the rows prompt, completion and label columns"
-        translation.refuse(key, value, "KTO with Axolotl's data transforms", fix)
-        return
-    if value not in ("dpo", "ipo"):
+    if value not in ("dpo", "ipo", "kto"):
         name = value.upper() if isinstance(value, str) and value.isalnum() else "this objective"
-        translation.refuse(key, value, name, "Its preference tuning is dpo or ipo")
+        translation.refuse(key, value, name, "Its preference tuning is dpo, ipo or kto")
         return
-    translation.put("stage", "dpo", key)
+    translation.put("stage", "kto" if value == "kto" else "dpo", key)
     if value == "ipo":
         translation.put("loss_type", "ipo", key)
 
 
 def _trl(translation: Translation, key: str, value: Any) -> None:
-    """Of these settings, which are for online methods, DPO reads only beta."""
+    """Of these settings, which are for online methods, DPO and KTO read only beta."""
     if not isinstance(value, dict):
         translation.expect(key, value, "a mapping")
         return
-    if value.get("beta") is not None and translation.values.get("stage") == "dpo":
+    if value.get("beta") is not None and translation.values.get("stage") in ("dpo", "kto"):
         translation.put("beta", value["beta"], "trl.beta")
     if set(value) - {"beta"}:
         translation.dropped.append(key)
@@ -188,7 +187,7 @@ def _add_end_and_padding(translation: Translation) -> None:
 def _keep_best(translation: Translation) -> None:
     """Under early stopping Axolotl ends on the best checkpoint, if it saves only at steps that it evaluates."""
     values = translation.values
-    if not values.get("early_stopping_patience") or values.get("stage") == "dpo":
+    if not values.get("early_stopping_patience") or values.get("stage") in ("dpo", "grpo", "kto"):
         return
     saving, evaluating = values.get("save_steps"), values.get("eval_steps")
     if isinstance(saving, int) and isinstance(evaluating, int) and evaluating and not saving % evaluating:
@@ -213,6 +212,8 @@ def _defaults(translation: Translation) -> dict[str, Any]:
         "save_total_limit": 4,
         "logging_steps": 10,
     }
+    if values.get("stage") == "grpo":  # Axolotl keeps every prompt, whatever its length.
+        del defaults["max_length"], defaults["long_rows"]
     if translation.takes_tool_defaults:
         _add_end_and_padding(translation)
         _keep_best(translation)
@@ -246,13 +247,13 @@ AXOLOTL = Tool(
         "trackio_run_name": "run_name",
     },
     converted={
-        "kto_desirable_weight": label_weight("desirable_weight"),
-        "kto_undesirable_weight": label_weight("undesirable_weight"),
         "adapter": Conversion(
             "`lora` and `qlora` are `use_peft`, by default with no dropout. `qlora` also sets `load_in_4bit`.", _adapter
         ),
         "lora_target_linear": Conversion("`lora_target_modules: all-linear`.", _target_linear),
-        "rl": Conversion("`dpo` and `ipo` are `stage: dpo`.", _preference),
+        "rl": Conversion("`dpo` and `ipo` are `stage: dpo`, and `kto` is `stage: kto`.", _preference),
+        "kto_desirable_weight": label_weight("desirable_weight"),
+        "kto_undesirable_weight": label_weight("undesirable_weight"),
         "trl": Conversion("Its `beta`.", _trl),
         "plugins": Conversion(f"Dropped: {', '.join(HARMLESS_PLUGINS)}. Any other is refused.", _plugins),
         "pretraining_dataset": Conversion("`datasets` of text, with `streaming`.", _pretraining_dataset),

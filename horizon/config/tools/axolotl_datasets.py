@@ -32,9 +32,18 @@ PAIR_TYPES: dict[str, dict[str, str]] = {
     "prompt_pairs": {},
     "ultra": {},
 }
+# The same for KTO.
+LABELLED_TYPES: dict[str, dict[str, str]] = {
+    "argilla": {"prompt": "instruction"},
+    "argilla_chat": {"messages": "completion"},
+    "intel": {"prompt": "question"},
+    "prompt_pairs": {},
+    "ultra": {},
+}
 PAIR_TEMPLATES = ("chat_template", "chatml", "llama3", "passthrough")
 COLUMNS = {
     **{f"field_{name}": name for name in ("chosen", "input", "instruction", "output", "prompt", "rejected")},
+    **{"field_completion": "completion", "field_label": "label"},
     **{"field_system": "system", "field_tools": "tools", "field_images": "images", "text_column": "text"},
 }
 DROPPED = ("input_transform", "preprocess_shards", "trust_remote_code")
@@ -53,7 +62,7 @@ _ROLES = {
     "tool": ("tool", "observation", "function", "ipython"),
 }
 _PAIR_PROMPT = (
-    "Axolotl writes a prompt of its own around each pair. Horizon renders a pair in the model's chat template if it "
+    "Axolotl writes a prompt of its own around each row. Horizon renders a row in the model's chat template if it "
     "has messages or a system column, and trains on any other as bare text. Check with `horizon preview`."
 )
 
@@ -83,14 +92,16 @@ def read_entry(translation: Translation, given: dict[str, Any], where: str) -> d
 
 def _read_type(translation: Translation, entry: dict[str, Any], where: str) -> dict[str, Any]:
     """Replace the entry's type by a basic one, and return the columns that it implies."""
-    kind, pairs = entry.get("type"), translation.values.get("stage") == "dpo"
+    kind, stage = entry.get("type"), translation.values.get("stage")
+    preference, types = stage in ("dpo", "kto"), LABELLED_TYPES if stage == "kto" else PAIR_TYPES
     if isinstance(kind, dict):
         del entry["type"]
-        entry |= {} if pairs else {"type": "alpaca"}
+        entry |= {} if preference else {"type": "alpaca"}
         layout = ("format", "no_input_format", "system_format", "system_prompt", "prompt_format")
-        if unknown := sorted(map(str, set(kind) - {*COLUMNS, *layout, "chosen_format", "rejected_format"})):
+        replies = ("chosen_format", "rejected_format", "completion_format")
+        if unknown := sorted(map(str, set(kind) - {*COLUMNS, *layout, *replies})):
             translation.expect(f"A key of {where}.type", unknown[0], "a field or a format")
-        if pairs:
+        if preference:
             translation.differ(f"{where}.type: {_PAIR_PROMPT}")
         return {COLUMNS[key]: name for key, name in kind.items() if key in COLUMNS and name}
     if not isinstance(kind, str):
@@ -100,15 +111,15 @@ def _read_type(translation: Translation, entry: dict[str, Any], where: str) -> d
         return dict(INSTRUCTION_TYPES[kind])
     template, _, pairing = kind.partition(".")
     # Without Axolotl's defaults, a bare chat_template is the basic type. See Note [Whose defaults].
-    if not pairing and pairs and translation.takes_tool_defaults:
+    if not pairing and stage == "dpo" and translation.takes_tool_defaults:
         pairing = "default"
-    if template in PAIR_TEMPLATES and pairing in PAIR_TYPES:
+    if template in PAIR_TEMPLATES and pairing in types:
         del entry["type"]
         if (template, pairing) == ("chat_template", "default"):
             return {"prompt": entry.pop("field_messages", "messages")}
         if template in ("chatml", "llama3"):
             translation.differ(f"type: {kind}. {_PAIR_PROMPT}")
-        return dict(PAIR_TYPES[pairing])
+        return dict(types[pairing])
     if kind == "pretrain":
         entry["type"] = "completion"
     elif kind not in BASIC_TYPES:

@@ -1,10 +1,11 @@
 """The keys of LLaMA-Factory."""
 
 import re
-from typing import Any
+from typing import Any, get_args
 
 from horizon.config.datasets import as_dataset_list
-from horizon.config.schema import split_commas
+from horizon.config.schema import as_bool, split_commas
+from horizon.config.stages import LabelLoss
 from horizon.config.tools.shared import (
     EXACT_SCALES,
     KERNELS,
@@ -129,12 +130,24 @@ def _quantization_bit(translation: Translation, key: str, value: Any) -> None:
         translation.differ(f"{written(key, value)}. {UNQUANTISED}.")
         return
     translation.put("load_in_4bit", True, key)
+    if as_bool(translation.values.pop("double_quantization", True)):
+        translation.differ(f"double_quantization is on, as it is by default. {EXACT_SCALES}.")
+
+
+def drop_idle_keys(translation: Translation) -> None:
+    """This tool takes these in any stage, and its web UI writes DPO's `pref_loss` into a recipe for KTO."""
+    values = translation.values
+    if values.get("stage") not in ("grpo", "distill") and values.pop("temperature", None) is not None:
+        translation.dropped.append("temperature")
+    if values.get("stage") == "kto" and values.get("loss_type", "kto") not in get_args(LabelLoss):
+        del values["loss_type"]
+        translation.dropped.append("pref_loss")
 
 
 def _defaults(translation: Translation) -> dict[str, Any]:
     if str(folder := translation.values.get("dataset_dir")).startswith(("REMOTE:", "ONLINE")):
         translation.differ(f"dataset_dir: Horizon reads dataset_info.json from a local folder, not from {folder!r}.")
-    if translation.values.get("adapter_name_or_path") and translation.values.get("stage") == "dpo":
+    if translation.values.get("adapter_name_or_path") and translation.values.get("stage") in ("dpo", "kto"):
         translation.differ("The reference is the model with the adapter as it was. In LLaMA-Factory it is the base.")
     if "long_rows" not in translation.values and translation.values["datasets"]:
         translation.differ("LLaMA-Factory shortens a long row's prompt to keep its reply. Horizon cuts the row's end.")
@@ -166,7 +179,11 @@ LLAMA_FACTORY = Tool(
         "template": Conversion(
             "Gives way to the model's own. That of a vision-language model sets `freeze_vision_tower`.", _template
         ),
-        "quantization_bit": Conversion("4 is `load_in_4bit`. Others train on the unquantised base.", _quantization_bit),
+        "quantization_bit": Conversion(
+            "4 is `load_in_4bit`, with a warning unless `double_quantization` is false. "
+            "Others train on the unquantised base.",
+            _quantization_bit,
+        ),
         "freeze_language_model": Conversion("`frozen_parameters`.", _freeze_language_model),
         "add_tokens": Conversion("`added_tokens`.", add_tokens),
         "add_special_tokens": Conversion("`added_tokens`.", add_special_tokens),
@@ -201,7 +218,7 @@ LLAMA_FACTORY = Tool(
         UNUSED: """
             apollo_layerwise apollo_proj apollo_proj_type apollo_rank apollo_scale apollo_scale_front apollo_scale_type
             apollo_target apollo_update_interval asft_alpha badam_mask_mode badam_mode badam_start_block
-            badam_switch_interval badam_switch_mode badam_update_ratio badam_verbose export_device
+            badam_switch_interval badam_switch_mode badam_update_ratio badam_verbose double_quantization export_device
             export_hub_model_id export_legacy_format export_quantization_bit export_quantization_dataset
             export_quantization_maxlen export_quantization_nsamples export_size freeze_extra_modules
             freeze_trainable_layers freeze_trainable_modules galore_layerwise galore_proj_type galore_rank galore_scale
@@ -214,7 +231,6 @@ LLAMA_FACTORY = Tool(
     differs={
         UNQUANTISED: "kt_weight_path",
         ONLY_NF4: "quantization_method quantization_type",
-        EXACT_SCALES: "double_quantization",
         "Horizon tokenises the data sets anew. To train on the tokens saved there, name that in datasets": """
             tokenized_path""",
         "Horizon runs the model's own attention, with no shift": "shift_attn",
@@ -251,6 +267,7 @@ LLAMA_FACTORY = Tool(
         "exporting as a job of its own": "export_dir",
     },
     off={
+        "double_quantization": (),
         "freeze_trainable_layers": (),
         "enable_thinking": (True,),
         "finetuning_type": ("full",),

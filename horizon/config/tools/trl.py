@@ -123,9 +123,16 @@ def _scale_router_loss(translation: Translation) -> None:
         translation.differ(f"{key} counts once for each micro-batch. For TRL's mean, divide TRL's value by {steps}.")
 
 
+def _warn_of_smoothing(translation: Translation) -> None:
+    losses = translation.values.get("loss_type", "sigmoid")
+    if translation.values.get("label_smoothing") and "sigmoid" in str(losses) and "robust" not in str(losses):
+        translation.differ("label_smoothing smooths the sigmoid loss, and TRL ignores it. For TRL's loss, remove it.")
+
+
 def _defaults(translation: Translation) -> dict[str, Any]:
     _infer_stage(translation)
     _scale_router_loss(translation)
+    _warn_of_smoothing(translation)
     values = translation.values
     if values.get("stage") == "distill":  # Those of DistillationTrainer, which always samples.
         return {"learning_rate": 1e-6, "logging_steps": 10, "beta": 1.0, "lmbda": 1.0}
