@@ -286,7 +286,7 @@ class Encoder:
         self.limits.check_length(length, "Shorten the prompt, or lower max_completion_length")
         row = with_reply(ids, [])
         row.columns = parsed.columns
-        counts = {KEPT: 1, KEPT_TOKENS: len(row), CHAT: int(bool(parsed.messages))}
+        counts = {KEPT: 1, KEPT_TOKENS: len(row), CHAT: int(bool(parsed.messages)), TEXT: int(bool(parsed.text))}
         return Encoded([row], [digest(*self._digest_inputs(parsed, row))], counts, tuple(parsed.findings))
 
     def _encode_labelled(self, parsed: ParsedRow) -> Encoded:

@@ -9,11 +9,21 @@ from numpy.typing import ArrayLike
 
 from horizon.data.batch import IGNORED
 from horizon.data.row import Finding, Record, Row, RowError, brief
-from horizon.data.shapes import ParsedRow, RowSchema, as_text, as_turns, column_keys, column_names, parse_row
+from horizon.data.shapes import (
+    CHAT_EXTRAS,
+    ParsedRow,
+    RowSchema,
+    as_text,
+    as_turns,
+    column_keys,
+    column_names,
+    from_cell,
+    parse_row,
+)
+from horizon.data.unused import left_out_of_prompt
 
 PROMPT = "prompt"
 """The column in which a row keeps its prompt as text, as messages or as token ids, for reward functions to read."""
-_CHAT_COLUMNS = ("system", "tools", "chat_template_kwargs", "images", "image")
 
 
 def parse_prompt(record: Record, layout: RowSchema, template_options: dict[str, Any]) -> ParsedRow:
@@ -24,11 +34,11 @@ def parse_prompt(record: Record, layout: RowSchema, template_options: dict[str, 
     keys = column_keys(values, layout.columns, layout.columns)
     if PROMPT not in keys:
         raise RowError(f"stage: grpo needs a prompt, but there are only {column_names(values)}. Map it with `columns`")
-    given = values[keys[PROMPT]]
+    given = from_cell(values[keys[PROMPT]], PROMPT, record)
     given = given.tolist() if hasattr(given, "tolist") else given
     if given in (None, "", []):
         raise RowError(f"{brief(keys[PROMPT])} has no value. Fill it in, or remove the row")
-    extras = {name: values[keys[name]] for name in _CHAT_COLUMNS if name in keys and values[keys[name]] is not None}
+    extras = {name: values[keys[name]] for name in CHAT_EXTRAS if name in keys and values[keys[name]] is not None}
     if isinstance(given, list) and all(isinstance(token, Integral) for token in given):
         parsed = ParsedRow(tokens={"input_ids": given}, findings=list(record.findings))
     elif isinstance(given, list) or "system" in extras or "tools" in extras:
@@ -39,11 +49,13 @@ def parse_prompt(record: Record, layout: RowSchema, template_options: dict[str, 
             problem = "the prompt ends with a reply, so the model is asked for a second one"
             parsed.findings.append(Finding(problem, brief(parsed.messages[-1]["content"]), "Remove that message"))
     else:
-        text = record._replace(values=extras | {"text": as_text(given, PROMPT)})
-        parsed = parse_row(text, RowSchema(shape="text"), "text")
+        text = record._replace(values=extras | {PROMPT: as_text(given, PROMPT)})
+        parsed = parse_row(text, RowSchema(shape="text"), PROMPT)
     if parsed.images:
         raise RowError("the row has an image, and sampling a reply takes text only. Remove the row")
     parsed.columns = {key: value for key, value in values.items() if key != keys[PROMPT]}
+    read = {keys[name] for name in extras} if parsed.messages else set()
+    parsed.findings += left_out_of_prompt(parsed, {k: value for k, value in parsed.columns.items() if k not in read})
     parsed.columns[PROMPT] = parsed.messages or parsed.text or given
     return parsed
 

@@ -16,16 +16,16 @@ from horizon.errors import UsageError
 
 IMAGE_INPUTS = ("pixel_values", "image_grid_thw", "image_sizes")
 LABEL_MASKS = ("assistant_masks", "completion_mask")
-_CHAT_EXTRAS = ("system", "tools", "chat_template_kwargs", "images", "image")
+CHAT_EXTRAS = ("system", "tools", "chat_template_kwargs", "images", "image")
 # Each shape's required and optional columns, in the order in which shapes are recognised.
 _SHAPES = {
     "tokens": (("input_ids",), ("labels", "attention_mask", "position_ids", *LABEL_MASKS, *TOKEN_TYPES, *IMAGE_INPUTS)),
-    "messages": (("messages",), _CHAT_EXTRAS),
-    "sharegpt": (("conversations",), _CHAT_EXTRAS),
-    "prompt_completion": (("prompt", "completion"), _CHAT_EXTRAS),
-    "alpaca": (("instruction", "output"), ("input", "history", *_CHAT_EXTRAS)),
+    "messages": (("messages",), CHAT_EXTRAS),
+    "sharegpt": (("conversations",), CHAT_EXTRAS),
+    "prompt_completion": (("prompt", "completion"), CHAT_EXTRAS),
+    "alpaca": (("instruction", "output"), ("input", "history", *CHAT_EXTRAS)),
     "text": (("text",), ("images", "image")),
-    "pair": (("chosen", "rejected"), ("prompt", *_CHAT_EXTRAS)),
+    "pair": (("chosen", "rejected"), ("prompt", *CHAT_EXTRAS)),
 }
 COLUMNS = tuple(sorted({name for shape in _SHAPES.values() for names in shape for name in names}))
 LABEL = "label"
@@ -188,6 +188,11 @@ def _is_written_chat(value: Any, name: str) -> bool:
     if closed and name in ("completion", "chosen", "rejected"):
         roles &= {"assistant", "function_call"}
     return bool(roles)
+
+
+def from_cell(value: Any, name: str, record: Record) -> Any:
+    """The messages that a cell of a CSV file holds. Any other value stays as it is."""
+    return _written_messages(value, name) if record.from_csv and _is_written_chat(value, name) else value
 
 
 def _written_messages(text: str, name: str) -> list[Any]:

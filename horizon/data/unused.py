@@ -8,6 +8,7 @@ from typing import Any
 
 from horizon.data.row import Finding, brief
 from horizon.data.shapes import (
+    CHAT_EXTRAS,
     COLUMNS,
     LABEL_MASKS,
     REASONING_KEYS,
@@ -21,12 +22,14 @@ from horizon.data.shapes import (
 _PROMPT_NAMES = frozenset(
     "prompt question instruction query input inputs problem context history messages conversations conversation".split()  # noqa: SIM905
 )
-_CONTENT_NAMES = _PROMPT_NAMES | {
-    *("text", "content", "value", "completion", "output", "answer", "response", "reply", "solution", "refusal"),
+_PROMPT_PARTS = _PROMPT_NAMES | {
     *("system", "system_prompt", "system_message", "passage", "document", "documents", "choices", "options"),
+    *("tools", "functions", "images", "image"),
+}
+_CONTENT_NAMES = _PROMPT_PARTS | {
+    *("text", "content", "value", "completion", "output", "answer", "response", "reply", "solution", "refusal"),
     *("thought", "thoughts", "think", "rationale", "explanation", "analysis", "cot", "reasoning_details"),
-    *("tools", "functions", "function_calls", "tool_calls", "tool_plan", "tool_responses", "images", "image"),
-    *("chosen", "rejected", *REASONING_KEYS),
+    *("function_calls", "tool_calls", "tool_plan", "tool_responses", "chosen", "rejected", *REASONING_KEYS),
 }
 _COMPOUND = re.compile(
     r"(.*_)(prompt|question|instructions?|query|context|text|content|message|completion|output|answer|response|reply"
@@ -57,20 +60,13 @@ _PROSE = re.compile(rf"(\S+\s+){{11}}\S|([^{_UNSPACED}]{{0,9}}[{_UNSPACED}]){{24
 
 def unused_columns(parsed: ParsedRow, sides: list[ParsedRow], *, labelled: bool = False) -> Iterator[Finding]:
     """What the row's other columns hold that its `sides` do not. A row that is no pair is its own only side."""
-    columns = {str(key).strip().lower(): (key, value) for key, value in parsed.columns.items() if _is_filled(value)}
+    columns = _filled(parsed.columns)
     source = " and ".join(f"`{key}`" for key in parsed.required_columns)
     if labelled:
         columns = {name: column for name, column in columns.items() if name not in ("label", "kto_tag")}
     if not parsed.pair:
         yield from _other_stages(parsed, columns, source)
-    for name in [name for name in _MEDIA if name in columns]:
-        key, value = columns.pop(name)
-        if isinstance(value, str | int) and str(value).strip().lower() in _NO_MEDIA:
-            continue
-        # A corpus of transcripts is whole without its recordings. A question about one is not.
-        refuses = parsed.shape != "text" and (parsed.shape != "tokens" or "_" in name)
-        problem = f"{_MEDIA[name]} not read, so the column `{key}` is left out"
-        yield Finding(problem, brief(value), "Remove these rows", refuses)
+    yield from _unread_media(columns, parsed.shape)
     if parsed.tokens:
         # Its other columns are most likely what it was tokenised from.
         yield from _unread_masks(parsed.tokens, columns)
@@ -98,6 +94,35 @@ def unused_columns(parsed: ParsedRow, sides: list[ParsedRow], *, labelled: bool 
         else:
             fix = f"Rename it `{meant}`" if meant else "Add it to the text, map it with `columns`, or remove it"
             yield Finding(f"the column `{key}` is not used, as the row is read from {source}", brief(value), fix)
+
+
+def left_out_of_prompt(prompt: ParsedRow, unread: Mapping[Any, Any]) -> Iterator[Finding]:
+    """The `unread` columns that seem to belong in a prompt whose reply is sampled. An answer, say, does not."""
+    columns = _filled({**unread, "system": prompt.system} if prompt.system else unread)
+    yield from _unread_media(columns, "tokens" if prompt.tokens else "prompt")
+    for name, (key, value) in () if prompt.tokens else columns.items():
+        meant, texts = _nearest(name, CHAT_EXTRAS), list(strings_in(value))
+        named = meant or name in _PROMPT_PARTS or name in CHAT_EXTRAS or _MEDIA_PLACE.fullmatch(name)
+        if named and texts and not _repeats(texts, [prompt]):
+            fix = f"Rename it `{meant}`" if meant else "Add it to the prompt, unless that is meant"
+            yield Finding(f"the column `{key}` is not in the prompt, so the model does not see it", brief(value), fix)
+
+
+def _filled(values: Mapping[Any, Any]) -> dict[str, tuple[Any, Any]]:
+    """The key and value of each column that has one, by its name in lower case."""
+    return {str(key).strip().lower(): (key, value) for key, value in values.items() if _is_filled(value)}
+
+
+def _unread_media(columns: dict[str, tuple[Any, Any]], shape: str) -> Iterator[Finding]:
+    """Takes video and audio out of `columns`."""
+    for name in [name for name in _MEDIA if name in columns]:
+        key, value = columns.pop(name)
+        if isinstance(value, str | int) and str(value).strip().lower() in _NO_MEDIA:
+            continue
+        # A corpus of transcripts is whole without its recordings. A question about one is not.
+        refuses = shape != "text" and (shape != "tokens" or "_" in name)
+        problem = f"{_MEDIA[name]} not read, so the column `{key}` is left out"
+        yield Finding(problem, brief(value), "Remove these rows", refuses)
 
 
 def _is_content(name: str, texts: list[str]) -> bool:

@@ -10,8 +10,9 @@ from typing import Any, BinaryIO
 from horizon.checkpoint.repository import Repository
 from horizon.checkpoint.source import Source
 from horizon.config import TrainingArguments
-from horizon.data.files import read_file
+from horizon.data.files import kind_of, read_file
 from horizon.data.row import Record
+from horizon.data.shapes import CHAT_EXTRAS
 from horizon.errors import HorizonError, UsageError
 from horizon.generate.frozen import FrozenModel, frozen_blueprint
 from horizon.generate.gate import check_model
@@ -22,7 +23,7 @@ from horizon.model.saved_adapter import ADAPTER_CONFIG, SavedAdapter
 
 _COMPILED_TOKENS = 500_000
 """An estimate of the new tokens that it takes to repay compiling."""
-_TEMPLATE_OPTIONS = ("system", "tools", "chat_template_kwargs")
+_PROMPT_KEYS = ("prompt", "messages", "input_ids")
 _REPLY_KEYS = ("reply", "reply_ids", "reply_log_probabilities")
 
 
@@ -31,12 +32,12 @@ def rows_of(prompts: Sequence[str]) -> list[Record]:
 
 
 def read_rows(path: Path) -> list[Record]:
-    if not path.is_file() or path.suffix != ".jsonl":
+    if not path.is_file() or kind_of(path) != ".jsonl":
         raise UsageError(f"--input {path} is not a file that ends in .jsonl: give one, with an object on each line")
     if not (rows := list(read_file(path))):
         raise UsageError(f"{path} has no rows: give an object with a prompt on each line")
     for row in rows:
-        if not isinstance(row.values, Mapping) or not {"prompt", "messages", "input_ids"} & row.values.keys():
+        if not isinstance(row.values, Mapping) or all(row.values.get(key) is None for key in _PROMPT_KEYS):
             raise UsageError(f"{row.where}: there is no prompt. Give an object with prompt, messages or input_ids.")
         if isinstance(mask := row.values.get("attention_mask"), list) and 0 in mask:
             raise UsageError(f"{row.where}: the model would read the padding. Remove that, and `attention_mask`.")
@@ -90,8 +91,8 @@ def generate(
     source, args = _find(model, base, args)
     blueprint = frozen_blueprint(source, args.model_copy(update={"load_in_4bit": load_in_4bit}))
     text = Text(source, blueprint)
-    prompts = [_prompt_of(row.values, as_chat=text.has_chat_template and not raw) for row in rows]
-    ids = [text.encode(prompt, row.where) for prompt, row in zip(prompts, rows, strict=True)]
+    prompts, rests = zip(*(_divide(row, as_chat=text.has_chat_template and not raw) for row in rows), strict=True)
+    ids = text.encode_all(prompts, rests)
     stop_ids = text.stop_ids(stop_tokens or None, chats=any(map(is_chat, prompts)))
     check_request(blueprint, ids, sampling)
     check_model(blueprint)
@@ -100,12 +101,16 @@ def generate(
     return [text.with_text(reply, stop_ids) for reply in replies]
 
 
-def _prompt_of(row: Mapping[str, Any], *, as_chat: bool) -> Any:
-    prompt = next(row[key] for key in ("prompt", "messages", "input_ids") if key in row)
-    if isinstance(prompt, str) and as_chat:
+def _divide(row: Record, *, as_chat: bool) -> tuple[Any, Record]:
+    """The row's prompt, and the row without the columns that went into that."""
+    rest = dict(row.values)
+    prompt = rest.pop(key := next(key for key in _PROMPT_KEYS if rest.get(key) is not None))
+    if key == "prompt" and isinstance(prompt, str) and as_chat:
         prompt = [{"role": "user", "content": prompt}]
-    options = {key: row[key] for key in _TEMPLATE_OPTIONS if key in row}
-    return {"messages": prompt, **options} if is_chat(prompt) else prompt
+    if key == "messages" or is_chat(prompt):
+        extras = [name for name in rest if name.strip().lower() in CHAT_EXTRAS]
+        prompt = {"messages": prompt} | {name: rest.pop(name) for name in extras}
+    return prompt, row._replace(values=rest)
 
 
 def _find(model: str, base: str | None, args: TrainingArguments) -> tuple[Source, TrainingArguments]:

@@ -14,11 +14,14 @@ import numpy as np
 
 from horizon.checkpoint.config_files import as_token_ids
 from horizon.checkpoint.source import Source
+from horizon.data.audit import Targets, audit
 from horizon.data.encode import Encoder
 from horizon.data.processor import check_vocabulary
-from horizon.data.row import Record, RowError, brief
-from horizon.data.shapes import RowSchema, parse_row
+from horizon.data.row import Finding, Record, RowError, brief
+from horizon.data.shapes import ParsedRow, RowSchema, parse_row
+from horizon.data.tally import Tally, report_losses
 from horizon.data.text_tokenizer import check_characters
+from horizon.data.unused import left_out_of_prompt
 from horizon.errors import UsageError
 from horizon.generate.sampling import Reply
 from horizon.model.blueprint import Blueprint
@@ -46,30 +49,40 @@ class Text:
         self._source, self._blueprint, self._trained_stop_ids = source, blueprint, trained_stop_ids
         self._encoder = Encoder(blueprint.args, source.processor, blueprint.config)
         self._warned_of_a_reply = False
+        self._reported: set[str] = set()
 
     @property
     def has_chat_template(self) -> bool:
         return any(getattr(each, "chat_template", None) for each in (self._encoder.processor, self._encoder.tokenizer))
 
-    def encode_all(self, prompts: Sequence[Any]) -> list[list[int]]:
-        ids = [self.encode(prompt, f"Prompt {index}") for index, prompt in enumerate(prompts)]
+    def encode_all(self, prompts: Sequence[Any], rows: Sequence[Record] = ()) -> list[list[int]]:
+        """Warns of what the model will not see. `rows` give each prompt's place, and its row's other columns."""
+        rows = rows or [Record({}, f"Prompt {index}") for index in range(len(prompts))]
+        ids, tally = [], Tally()
+        for prompt, row in zip(prompts, rows, strict=True):
+            findings = list(row.findings)
+            ids.append(self._encode(prompt, row, findings))
+            tally.add({}, [finding._replace(refuses=False) for finding in findings], row.where)
+        report_losses("The prompts", tally, self._encoder.args, self._reported)
         if _look_padded(ids, getattr(self._encoder.tokenizer, "pad_token_id", None)):
             logger.warning("The prompts seem to be padded, and the model reads padding as text. Tokenise without it.")
         return ids
 
-    def encode(self, prompt: Any, where: str) -> list[int]:
+    def _encode(self, prompt: Any, row: Record, findings: list[Finding]) -> list[int]:
         """A string, a list of ids, a list of messages, or a row with `messages` and options for the chat template."""
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         try:
             if isinstance(prompt, str):
+                findings += left_out_of_prompt(ParsedRow(text=prompt), row.values)
                 return self._plain_ids(prompt)
             if is_chat(prompt):
-                return self._chat_ids(prompt if isinstance(prompt, Mapping) else {"messages": list(prompt)}, where)
+                chat = prompt if isinstance(prompt, Mapping) else {"messages": list(prompt)}
+                return self._chat_ids(chat, row, findings)
             if not isinstance(prompt, list | tuple | range) or not all(map(_is_id, prompt)):
                 raise RowError(f"{brief(prompt)} is no prompt. Give a string, a list of messages or a list of ids")
             return list(map(int, prompt))
         except RowError as error:
-            raise UsageError(f"{where}: {error}.") from None
+            raise UsageError(f"{row.where}: {error}.") from None
 
     def stop_ids(self, given: Iterable[int | str] | None, *, chats: bool) -> frozenset[int]:
         """By default those of the model as it would be saved, the tokenizer's EOS, and what ends a turn in `chats`."""
@@ -112,22 +125,25 @@ class Text:
         """With the special tokens that start a text, such as BOS, and without any that end one."""
         return self._encoder.text.with_prefix(np.array(self._tokenise(text), np.int64)).tolist()
 
-    def _chat_ids(self, row: Mapping[str, Any], where: str) -> list[int]:
-        if "messages" not in row:
+    def _chat_ids(self, chat: Mapping[str, Any], row: Record, findings: list[Finding]) -> list[int]:
+        if "messages" not in chat:
             raise RowError("it is an object without `messages`. Give a chat as a list of messages")
-        parsed = parse_row(Record(row, where), RowSchema(shape="messages"), "text")
+        parsed = parse_row(Record(chat, row.where), RowSchema(shape="messages"), "text")
         if parsed.images:
             raise RowError("it has an image, and Horizon generates from text alone. Remove the image")
         if parsed.messages[-1]["role"] == "assistant" and not self._warned_of_a_reply:
             self._warned_of_a_reply = True
             logger.warning(
                 "%s ends with a reply, so the model reads that and writes a second one. Remove each such last message.",
-                where,
+                row.where,
             )
         _ = self._tokenizer
-        options = self._encoder.args.chat_template_kwargs | parsed.options
+        options = parsed.options = self._encoder.args.chat_template_kwargs | parsed.options
         template = self._encoder.template("tools" in options)
-        return self._tokenise(template.prompt_text(parsed.messages, options))
+        ids = self._tokenise(template.prompt_text(parsed.messages, options))
+        findings += audit(parsed, template, template.render(parsed.messages, options), Targets(len(parsed.messages)))
+        findings += left_out_of_prompt(parsed, {**row.values, **parsed.columns})
+        return ids
 
     def _stop_id(self, token: int | str) -> int:
         if _is_id(token) and 0 <= int(token) < self._blueprint.costs.vocabulary:

@@ -16,7 +16,7 @@ from horizon.generate.frozen import FrozenModel, frozen_blueprint
 from horizon.generate.gate import check_model
 from horizon.model.blueprint import Blueprint
 from horizon.train.console import printable
-from tests.data.samples import tokenizer, user, write_jsonl
+from tests.data.samples import tokenizer, user, warnings, write_jsonl
 from tests.generate.models import lively_model, plain_log_probabilities, random_prompts
 from tests.large.peft_models import peft_adapter
 from tests.test_cli import horizon
@@ -69,6 +69,32 @@ def test_json_lines_keep_their_columns(saved):
         assert written == row | {"reply": words.decode(expected, skip_special_tokens=True), "reply_ids": expected}
 
 
+def test_every_way_to_write_a_chat_gives_the_same_reply_and_no_warning(saved, capsys, caplog):
+    chat = [{"role": "system", "content": "Be brief."}, user("Hi")]
+    rows = [{"prompt": chat, "answer": "Hello."}, {"prompt": "Hi", "System": "Be brief."}]
+    write_jsonl("IN.JSONL", [*rows, {"prompt": None, "messages": chat}, {"messages": json.dumps(chat)}])
+    assert horizon("generate", "model", "--input", "IN.JSONL", *GREEDY) == 0
+    replies = [json.loads(line)["reply_ids"] for line in capsys.readouterr().out.splitlines()]
+    assert replies == [plain_reply(saved[0], chat_ids(saved[1], chat))] * 4 and not warnings(caplog)
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "cause"),
+    [
+        ({"prompt": "Hi", "tools": [{"type": "function", "function": {"name": "f"}}]}, (), "leaves out `tools`"),
+        ({"prompt": "When?", "context": "In 1889."}, (), "`context` is not in the prompt"),
+        ({"prompt": "Hi", "system": "Be brief."}, ("--raw",), "`system` is not in the prompt"),
+        ({"prompt": "Hi", "messages": [user("Why?")]}, (), "`messages` is not in the prompt"),
+        ({"prompt": "What happens?", "videos": ["a.mp4"]}, (), "videos are not read"),
+    ],
+)
+def test_what_the_model_does_not_see_is_warned_of_once(row, options, cause, saved, caplog):
+    write_jsonl("in.jsonl", [{"prompt": "Hi"}, row, row])
+    assert horizon("generate", "model", "--input", "in.jsonl", *GREEDY, *options) == 0
+    (warning,) = warnings(caplog)
+    assert cause in warning and "(2 rows, first at in.jsonl, line 2: " in warning
+
+
 def test_an_adapter_finds_its_base(tmp_path, capsys):
     adapted = peft_adapter(tmp_path, "qwen3", target_modules="all-linear", modules_to_save=["lm_head"])
     write_jsonl("in.jsonl", [{"prompt": [7, 8, 9]}])
@@ -92,6 +118,7 @@ def test_an_adapter_finds_its_base(tmp_path, capsys):
         (("--input", "none.jsonl"), "is not a file"),
         (("--input", "in.jsonl"), "in.jsonl, line 2: there is no prompt"),
         (("--input", "padded.jsonl"), "padded.jsonl, line 1: the model would read the padding"),
+        (("--input", "pictured.jsonl"), "pictured.jsonl, line 1: it has an image"),
         (("Hi", "--output", "in.jsonl"), "Cannot write in.jsonl: File exists"),
         (("Hi", "--gpu-memory", "lots"), "--gpu-memory cannot be 'lots'"),
         (("Hi", "--top-p", "2"), "top_p cannot be 2.0"),
@@ -101,6 +128,7 @@ def test_an_adapter_finds_its_base(tmp_path, capsys):
 def test_a_mistake_is_named_and_no_file_changes(words, message, saved, capsys):
     write_jsonl("in.jsonl", [{"prompt": "Hi"}, {"question": "Why?"}])
     write_jsonl("padded.jsonl", [{"input_ids": [0, 7], "attention_mask": [0, 1]}])
+    write_jsonl("pictured.jsonl", [{"prompt": "What is this?", "images": ["a.png"]}])
     before = Path("in.jsonl").read_bytes()
     assert horizon("generate", "model", "--cpu", *words) == 2
     error = capsys.readouterr().err
