@@ -56,6 +56,7 @@ def merge_adapter(
         if folder.resolve() == taken.resolve():
             raise UsageError(f"{folder} is the folder of {role}: name a new one for the merged model")
     source.note_dequantising()
+    source.warn_of_another_base()
     try:
         names = _claim(source, layout, folder, overwrite=overwrite)
         list_files(folder, names)  # Before the files themselves, so that a crash leaves none of them unlisted.

@@ -178,7 +178,7 @@ class Source:
         for name, first in form.untied(store.layout).items():
             write_slices(store, name, store.read(first, torch.float32))
         if adapter := self._vocabulary.adapter:
-            self._warn_of_another_base()
+            self.warn_of_another_base()
             for name, key in self.replaced_by_adapter(store.layout).items():
                 write_slices(store, name, adapter.slices(key))
         if self.has_new_tokens:
@@ -355,7 +355,8 @@ class Source:
         """Whether it is the source's own tokenizer or processor, unchanged."""
         return _tokenizer_settings(processor) == self._processor_as_loaded and processor is self._own_processor
 
-    def _warn_of_another_base(self) -> None:
+    def warn_of_another_base(self) -> None:
+        """Say so if the starting adapter names a base of another name."""
         adapter, ours = (
             self._vocabulary.adapter,
             self._repository.name if self._repository else self._config.name_or_path,

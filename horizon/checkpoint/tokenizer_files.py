@@ -90,6 +90,10 @@ def with_tokenizer_of(files: Mapping[str, bytes], other: Mapping[str, bytes]) ->
     return kept | {name: content for name, content in other.items() if name != "config.json"}
 
 
+def has_vocabulary(files: Mapping[str, bytes]) -> bool:
+    return any(name in _VOCABULARY_FILES or name.endswith((".model", ".tiktoken", ".spm")) for name in files)
+
+
 def write_all(folder: Path, files: Mapping[str, bytes]) -> None:
     for name, content in files.items():
         (folder / name).parent.mkdir(exist_ok=True)

@@ -17,7 +17,7 @@ from transformers import PreTrainedConfig
 
 from horizon.checkpoint.config_files import as_token_ids
 from horizon.checkpoint.repository import AUXILIARY_PATTERNS, TOKENIZER_FILES, Repository
-from horizon.checkpoint.tokenizer_files import with_tokenizer_of, write_all
+from horizon.checkpoint.tokenizer_files import has_vocabulary, with_tokenizer_of, write_all
 from horizon.config import TrainingArguments
 from horizon.data.processor import add_tokens, tokens_added_earlier
 from horizon.errors import UsageError
@@ -93,8 +93,15 @@ class Vocabulary:
         folder, source = self.adapter.folder, self._source_processor()
         paths = [path for pattern in AUXILIARY_PATTERNS for path in folder.glob(pattern) if path.is_file()]
         theirs = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+        combined = with_tokenizer_of(self._source_files(), theirs)
+        if self._given is None and has_vocabulary(self._source_files()) and not has_vocabulary(combined):
+            # transformers would build one of special tokens alone, and exports would get it in place of the base's.
+            raise UsageError(
+                f"the tokenizer of the adapter {self.adapter.name!r} has no vocabulary: restore its tokenizer.json, "
+                f"or remove its tokenizer_config.json to use the base's"
+            )
         self._scratch = tempfile.TemporaryDirectory()  # Some tokenizers copy their files when they are saved.
-        write_all(Path(self._scratch.name), {"config.json": b"{}"} | with_tokenizer_of(self._source_files(), theirs))
+        write_all(Path(self._scratch.name), {"config.json": b"{}"} | combined)
         files = Repository(self._scratch.name, None, self._args.trust_remote_code)
         files.name = self.adapter.name
         processor = files.read_processor(self._with_images)

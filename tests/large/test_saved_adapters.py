@@ -196,6 +196,24 @@ def test_damaged_and_missing_adapters_are_refused(saved):
     assert not list((saved / "merged").rglob("*.safetensors"))
 
 
+def test_a_tokenizer_without_its_vocabulary_never_replaces_the_bases(saved):
+    for name in ("base", "adapter"):
+        tokenizer().save_pretrained(saved / name)
+    (saved / "adapter/tokenizer.json").unlink()
+    with pytest.raises(UsageError, match=r"adapter .* has no vocabulary: restore its tokenizer\.json"):
+        merge_adapter(saved / "adapter", saved / "merged")
+    (saved / "adapter/tokenizer_config.json").unlink()
+    merge_adapter(saved / "adapter", saved / "merged")
+    assert (saved / "merged/tokenizer.json").read_bytes() == (saved / "base/tokenizer.json").read_bytes()
+
+
+def test_merging_into_a_base_of_another_name_draws_a_warning(saved, caplog):
+    merge_adapter(saved / "adapter", saved / "merged")
+    assert "was trained on" not in caplog.text
+    merge_adapter(saved / "adapter", saved / "second", shutil.copytree(saved / "base", saved / "other"))
+    assert "The adapter was trained on" in caplog.text
+
+
 def test_an_adapter_comes_from_the_hub_and_its_base_may_have_moved(saved, monkeypatch):
     expected = with_adapter(saved / "base", saved / "adapter")
     monkeypatch.setattr(saved_adapter, "snapshot_download", lambda name, **_: {"owner/lora": saved / "adapter"}[name])
