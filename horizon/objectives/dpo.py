@@ -21,7 +21,7 @@ from horizon.model.head import HeadPass
 from horizon.model.losses import TOKEN_ACCURACY, HeadLoss, HeadOutput
 from horizon.objectives.custom import ComputeLoss, CustomLoss, RowLoss, by_row
 from horizon.objectives.objective import Scorer, Totals
-from horizon.objectives.reference import ReferenceScores, summed
+from horizon.objectives.reference import WATCHED_NAME, ReferenceScores, chosen_cross_entropy, summed
 
 _MEAN_LENGTH = "mean_chosen_tokens"
 
@@ -101,6 +101,8 @@ class DirectPreference(CustomLoss):
         super().__init__(compute_loss or functools.partial(dpo_loss, args))
         self._reference = ReferenceScores(args, ("chosen", "rejected"), "pairs")
         self._has_own_loss = compute_loss is None
+        if self._has_own_loss:
+            self.watched_name = WATCHED_NAME
 
     def training_loss(self, totals: Totals) -> HeadLoss:
         return _PairLoss(self._compute_loss, totals) if self._has_own_loss else super().training_loss(totals)
@@ -120,6 +122,11 @@ class DirectPreference(CustomLoss):
             for row in rows:
                 row.columns[_MEAN_LENGTH] = mean_length  # See Note [Means over chosen tokens].
         return step
+
+    def watched_loss(self, step: Step, figures: dict[str, float]) -> float | None:
+        if not self._has_own_loss:
+            return super().watched_loss(step, figures)
+        return chosen_cross_entropy([row for rows in step.micro_batches for row in rows], figures)
 
     def save(self, checkpoint: Path) -> None:
         self._reference.save(checkpoint)

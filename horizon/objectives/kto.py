@@ -21,7 +21,7 @@ from horizon.data.shapes import LABEL
 from horizon.model.losses import CrossEntropy, HeadLoss
 from horizon.objectives.custom import RowLoss
 from horizon.objectives.objective import Models, Objective, Scorer, Totals
-from horizon.objectives.reference import ReferenceScores, summed
+from horizon.objectives.reference import WATCHED_NAME, ReferenceScores, chosen_cross_entropy, summed
 
 _REFERENCE, _BASELINE = "ref_logps", "kl"
 _SHARE = "share of the step"
@@ -65,6 +65,8 @@ class _StepLoss(RowLoss):
 class LabelledPreference(Objective):
     """The objective of `stage: kto`. The reference's scores are worked out beforehand, the mismatched rows' too."""
 
+    watched_name = WATCHED_NAME
+
     def __init__(self, args: TrainingArguments, models: Models) -> None:
         self._args, self._models, self._reference = args, models, ReferenceScores(args, ("reply",), "rows")
         self._compute_loss = functools.partial(kto_loss, args)
@@ -101,6 +103,9 @@ class LabelledPreference(Objective):
     def step_statistics(self) -> dict[str, float]:
         assert self._loss is not None
         return _means(self._models.sum_by_name(self._loss.sums))
+
+    def watched_loss(self, step: Step, figures: dict[str, float]) -> float | None:
+        return chosen_cross_entropy([row for rows in step.micro_batches for row in rows if row.columns[LABEL]], figures)
 
     def evaluation_loss(self, count_totals: Callable[[], Totals]) -> HeadLoss:
         return RowLoss(self._compute_loss, count_totals())

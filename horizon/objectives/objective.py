@@ -81,6 +81,9 @@ class Models(Protocol):
 class Objective(ABC):
     """How a step's rows become a loss. Every rank has one, and makes the same calls on all of the step's rows."""
 
+    watched_name = "loss"
+    """What messages call the `watched_loss`."""
+
     def before_rows(self, rows: Rows | RowStream, original_model: Scorer) -> None:  # noqa: B027
         """Called before a data set is trained or evaluated on. The scorer works only until training has begun."""
 
@@ -102,6 +105,10 @@ class Objective(ABC):
     def step_statistics(self) -> dict[str, float]:
         """Figures of the step that has just run, which are no sums over its rows. A step may leave some out."""
         return {}
+
+    def watched_loss(self, step: Step, figures: dict[str, float]) -> float | None:
+        """What rises when the model is ruined, from the step's loss, metrics and statistics. None if they lack it."""
+        return figures["loss"]
 
     def step_samples(self) -> list[dict[str, Any]]:
         """Replies of that step, to show with its line of the log."""

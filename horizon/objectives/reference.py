@@ -17,11 +17,18 @@ from horizon.objectives.objective import Scorer
 logger = logging.getLogger(__name__)
 
 _FILE = "reference.npy"
+WATCHED_NAME = "cross-entropy of the chosen replies"
 
 
 def summed(log_probabilities: Tensor) -> Tensor:
     """In fp64, since a margin is a small difference of sums that can reach thousands."""
     return log_probabilities.sum(dtype=torch.float64)
+
+
+def chosen_cross_entropy(rows: list[Row], figures: dict[str, float]) -> float | None:
+    """For each token of these rows' chosen replies. A preference loss itself can stay low for a ruined model."""
+    targets = sum(row.targets for row in rows)
+    return -figures["logps/chosen"] * len(rows) / targets if targets else None
 
 
 class ReferenceScores:

@@ -53,17 +53,16 @@ class Metrics:
         seconds: float,
         *,
         applied: bool,
-    ) -> tuple[float, int, float]:
-        """Count one step, and give its loss, tokens and floating-point operations."""
+    ) -> tuple[dict[str, float], int, float]:
+        """Count one step. Gives its `loss` among the objective's figures, its tokens and floating-point operations."""
         lengths = [length for batch in result.batches for length in batch.lengths]
         loss, tokens, squares = self._ranks.sum(result.loss, sum(lengths), sum(length**2 for length in lengths))
         flops, self._gradient_norm = (
             tokens * self._blueprint.flops_per_token(squares / tokens),
             result.gradient_norm,
         )
-        own = {
-            _METRIC + name: value for name, value in self._ranks.sum_by_name(result.metrics).items() if name != "loss"
-        }
+        metrics = self._ranks.sum_by_name(result.metrics)
+        own = {_METRIC + name: value for name, value in metrics.items() if name != "loss"}
         sums: dict[str, Any] = {"steps": 1, "seconds": seconds, "tokens": tokens, "flops": flops}
         self.sums.update(sums | ({"loss": loss, **own} if applied else {"skipped": 1}))
         for name, value in statistics.items():
@@ -76,7 +75,7 @@ class Metrics:
                 self.sums.update({span.label: span.end_seconds - span.start_seconds})
         if self._trace:
             self._trace.add([*result.spans, *update_spans])
-        return loss, tokens, flops
+        return metrics | statistics | {"loss": loss}, tokens, flops
 
     def memory_bytes(self) -> tuple[int, int]:
         """The process's resident host memory, and the most that it has held on the GPU."""

@@ -140,19 +140,22 @@ class Run:
         self._log_evaluate_save()
 
     def _count_step(self, result: StepResult, *, applied: bool) -> None:
-        state, optimizer, watch = self._state, self.loaded.optimizer, self.watch
+        state, optimizer, watch, objective = self._state, self.loaded.optimizer, self.watch, self.setup.objective
         seconds = time.perf_counter() - self._step_started_seconds
-        statistics = self.setup.objective.step_statistics()
-        loss, tokens, flops = self.metrics.add(result, statistics, optimizer.take_spans(), seconds, applied=applied)
+        statistics = objective.step_statistics()
+        figures, tokens, flops = self.metrics.add(result, statistics, optimizer.take_spans(), seconds, applied=applied)
         state.global_step, state.epoch = state.global_step + 1, self.loader.epoch
         state.num_input_tokens_seen += tokens
         state.total_flos += flops
         self.learning_rate.move_to(state.global_step)
-        self.callbacks.progress(loss, tokens / seconds, *self.metrics.memory_bytes())
+        self.callbacks.progress(figures["loss"], tokens / seconds, *self.metrics.memory_bytes())
         if not applied:
             logger.warning("Step %d was skipped and changed nothing: its gradient is not finite.", state.global_step)
-        if watch.add(state.global_step, loss, applied=applied):
-            logger.warning("The loss has diverged, %s. If it stays there, %s.", watch.change, self._advice())
+        assert self._step is not None
+        watched = objective.watched_loss(self._step, figures) if applied else figures["loss"]
+        if watched is not None and watch.add(state.global_step, watched, applied=applied):
+            change = objective.watched_name, watch.change
+            logger.warning("The %s has diverged, %s. If it stays there, %s.", *change, self._advice())
         if watch.good_step == state.global_step - 1:
             self._good_rows = self._step
             self.checkpoints.trust_up_to(watch.good_step, state.best_model_checkpoint)
@@ -184,7 +187,8 @@ class Run:
             rows = self._good_rows or self._step or self.loader.peek()
             ruined = any(ranks.gather(rows is None)) or rows is None or watch.ruined(self.cross_entropy(rows))
         if ruined:
-            symptom = f"its loss went {watch.change}" if watch.in_doubt else "its weights overflowed"
+            name = self.setup.objective.watched_name
+            symptom = f"its {name} went {watch.change}" if watch.in_doubt else "its weights overflowed"
             raise DivergedError(f"The run diverged after step {watch.good_step} ({symptom}): {self._advice()}")
 
     def _advice(self) -> str:

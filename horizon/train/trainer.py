@@ -54,7 +54,7 @@ from horizon.train.run import Run
 from horizon.train.setup import Setup
 from horizon.train.signals import StopRequests
 from horizon.train.trace import Trace
-from horizon.train.weight_checks import check_weights
+from horizon.train.weight_checks import check_finite, check_weights
 
 logger = logging.getLogger(__name__)
 
@@ -390,7 +390,8 @@ class Trainer:
             setup.objective.before_rows(rows, self._score_with_original_model)
             setup.objective.check_rows(rows, train=rows is setup.data.train)
         self._models.load_reference()
-        self._models.load_teacher()
+        if teacher := self._models.load_teacher():
+            setup.ranks.on_main(lambda: check_finite(teacher.template.model, teacher.store, "teacher"))
         sample = setup.sample_schedule()
         if self._loaded:
             self._loaded.model.start_compiling(sample)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from horizon.checkpoint.conversion import store_names
 from horizon.data.rowsets import known_rows
@@ -32,7 +32,7 @@ _MEDIA_TOKEN = re.compile(r"(image|video|vision|audio|boi|eoi).*token_(id|index)
 
 def check_weights(setup: Setup, store: Store) -> None:
     """Before the first step."""
-    _check_finite(setup, store)
+    check_finite(setup.blueprint.skeleton, store, "model")
     if tokens := _untrained_tokens(setup, store):
         logger.warning(
             "The rows use %s, which this model was never trained on, and the embeddings are frozen: it will hardly "
@@ -61,15 +61,14 @@ def _beyond(limit: float, store: Store, names: Sequence[str]) -> list[str]:
     return [name for name, ok in zip(names, in_parallel(within, names, threads), strict=True) if not ok]
 
 
-def _check_finite(setup: Setup, store: Store) -> None:
+def check_finite(skeleton: nn.Module, store: Store, role: str) -> None:
     # Buffers are left out, since a mask may hold infinities.
-    skeleton = setup.blueprint.skeleton
     buffers = {name for name, _ in skeleton.named_buffers(remove_duplicate=False)}
     names = [name for name in store.layout.entries if name not in buffers]
     if spoilt := _beyond(math.inf, store, names):
         more = f" and {len(spoilt) - 1} more tensors" if spoilt[1:] else ""
         raise UsageError(
-            f"The model has NaN or infinite values in {spoilt[0]}{more}: download it again, or use another checkpoint"
+            f"The {role} has NaN or infinite values in {spoilt[0]}{more}: download it again, or use another checkpoint"
         )
 
 

@@ -356,6 +356,13 @@ def test_what_cannot_work_is_refused(make, settings, message):
         make(**settings).train()
 
 
+def test_a_teachers_weight_that_is_not_finite_is_named_before_the_first_step(make):
+    spoilt = teacher()
+    spoilt.model.layers[1].mlp.up_proj.weight.data[2, 3] = torch.nan
+    with pytest.raises(UsageError, match=r"The teacher has NaN .* model\.layers\.1\.mlp\.up_proj\.weight:"):
+        make(teacher_model=spoilt).train()
+
+
 def test_rows_that_the_teacher_cannot_read_are_refused(make, tmp_path):
     with pytest.raises(UsageError, match=r"For the teacher.*only 16 positions"):
         make(teacher_model=tiny_model("gpt2", vocab_size=272, max_position_embeddings=16))

@@ -8,6 +8,8 @@ import torch
 
 from horizon import HorizonError, UsageError
 from horizon.train.divergence import LossWatch
+from tests.data.conftest import scratch  # noqa: F401
+from tests.data.samples import tokenizer
 from tests.helpers import logged, tiny_config
 from tests.train.runs import LORA, checkpoints, finished, new_trainer, small_model
 
@@ -28,6 +30,46 @@ def test_a_diverged_run_fails_and_keeps_its_last_good_checkpoint_and_model(
     assert (tmp_path / "model.safetensors").read_bytes() == model
     settings["resume_from_checkpoint"] = str(tmp_path / "checkpoint-4")
     assert max(logged(finished(source, tmp_path, max_steps=6, **settings), "loss")) < 6
+
+
+PREFERENCES = {
+    "dpo": [{"prompt": f"Sum {n}", "chosen": f" is {n}.", "rejected": " no" * (n + 1)} for n in range(8)],
+    # Some steps have no good reply.
+    "kto": [{"prompt": f"Sum {n}", "completion": f" is {n}.", "label": n % 3 == 0} for n in range(8)],
+}
+
+
+def preferring(stage, folder, **settings):
+    if not (source := folder / "source").exists():
+        small_model(vocab_size=272).save_pretrained(source)
+    given = {"train_dataset": PREFERENCES[stage], "processing_class": tokenizer(pad_token="</s>")}
+    return finished(source, folder / "run", stage=stage, **given, **settings)
+
+
+@pytest.mark.parametrize("stage", PREFERENCES)
+def test_a_ruined_model_is_noticed_under_a_preference_loss(stage, tmp_path, caplog):
+    settings = {"save_steps": 1, "save_total_limit": 2, "resume_from_checkpoint": True}
+    preferring(stage, tmp_path, max_steps=4, **settings)
+    model = (tmp_path / "run/model.safetensors").read_bytes()
+    for _ in range(2):
+        with pytest.raises(HorizonError, match=r"cross-entropy of the chosen replies went .*checkpoint-[34] and a"):
+            preferring(stage, tmp_path, max_steps=12, learning_rate=10, **settings)
+        assert checkpoints(tmp_path / "run")[0] <= 4
+    assert caplog.text.count("has diverged") == 1 and (tmp_path / "run/model.safetensors").read_bytes() == model
+
+
+@pytest.mark.parametrize("stage", PREFERENCES)
+def test_the_figure_that_is_judged_is_the_chosen_replies_cross_entropy(stage, tmp_path, monkeypatch):
+    judged, words, model = [], tokenizer(pad_token="</s>"), small_model(vocab_size=272)
+    monkeypatch.setattr(LossWatch, "add", lambda watch, step, loss, applied: judged.append(loss))
+    preferring(stage, tmp_path, max_steps=1, per_device_train_batch_size=4, gradient_accumulation_steps=2)
+    losses = []
+    for row in (row for row in PREFERENCES[stage] if row.get("label", True)):
+        prompt, reply = (words.encode(text) for text in (row["prompt"], row.get("chosen") or row["completion"]))
+        ids = torch.tensor(prompt + reply + [words.eos_token_id])
+        logits = model(ids[None]).logits[0, len(prompt) - 1 : -1]
+        losses.append(torch.nn.functional.cross_entropy(logits, ids[len(prompt) :], reduction="none"))
+    assert judged == [pytest.approx(torch.cat(losses).mean().item(), rel=1e-5)]
 
 
 @pytest.mark.parametrize("steps", [1, 2, 4])
