@@ -269,7 +269,13 @@ def test_replies_that_no_reward_applies_to_teach_nothing(grpo, caplog):
     trainer = grpo(reward_funcs=lambda completions, **_: [None] * len(completions))
     trainer.train()
     assert logged(trainer, "grad_norm") == [0, 0] and logged(trainer, "reward") == []
-    assert caplog.text.count("Every reward function gave None") == 1
+    assert caplog.text.count("Every reward function gave None") == 1 and "the same reward" not in caplog.text
+
+
+@pytest.mark.parametrize(("rewards", "warnings"), [(lambda count: [0.1] * count, 1), (range, 0)])
+def test_a_reward_that_never_varies_draws_one_warning(grpo, caplog, rewards, warnings):
+    grpo(reward_funcs=lambda completions, **_: list(rewards(len(completions)))).train()
+    assert caplog.text.count("got the same reward") == warnings
 
 
 @pytest.mark.parametrize(
