@@ -73,7 +73,7 @@ class OutputDir:
             if resume and not isinstance(resume, bool):
                 _check_exists(Path(resume))
                 resume = Path(resume).resolve().parent == self.path.resolve()
-            if not (resume and checkpoints):
+            if not (resume and any(map(checkpoint_files, checkpoints.values()))):
                 self._plan_overwrite(checkpoints, source_folder)
             elif self._args.overwrite_output_dir:
                 logger.warning(

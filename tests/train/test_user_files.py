@@ -88,8 +88,9 @@ def test_files_in_checkpoint_folders_outlive_overwriting_rotation_and_replacing(
 
 def test_another_trainers_checkpoint_is_never_deleted(source, tmp_path):
     theirs = shutil.copytree(source, tmp_path / "checkpoint-3")
-    with pytest.raises(UsageError, match="checkpoint-3 is not a checkpoint that Horizon wrote"):
-        finished(source, tmp_path, overwrite_output_dir=True)
+    for key in "overwrite_output_dir", "resume_from_checkpoint":
+        with pytest.raises(UsageError, match="checkpoint-3 is not a checkpoint that Horizon wrote"):
+            finished(source, tmp_path, **{key: True})
     moved = theirs.rename(tmp_path / "aside")
     finished(source, tmp_path, max_steps=3, callbacks=[at("on_step_end", 1, lambda: moved.rename(theirs))])
     assert (tmp_path / "checkpoint-3-kept/model.safetensors").read_bytes() == (
