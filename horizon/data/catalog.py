@@ -15,6 +15,7 @@ _COLUMNS = {
     "query": "input",
     "response": "output",
     "messages": "conversations",
+    "kto_tag": "label",
     **{name: name for name in ("history", "system", "tools", "images", "chosen", "rejected")},
 }
 _TAGS = {

@@ -158,6 +158,8 @@ class Encoder:
     def _parse(self, record: Record, layout: RowSchema) -> ParsedRow:
         if self._stage.rows == "labelled":
             return parse_labelled(record, layout)
+        if LABEL in layout.columns:
+            raise RowError(f"{brief(layout.columns[LABEL])} is mapped as a label, which only KTO reads. Set stage: kto")
         if self._stage.rows == "pairs":
             return parse_row(record, dataclasses.replace(layout, shape="pair"), "text")
         if self._is_prompt(record, layout):

@@ -140,21 +140,23 @@ def test_columns_can_be_mapped():
 
 def test_llama_factorys_catalog():
     turns = [{"who": "me", "said": "Question 0?"}, {"who": "bot", "said": "Answer 0."}]
-    write_jsonl("data/a.jsonl", [{"chat": turns, "ask": "Question 0?", "reply": "Answer 0."}])
+    write_jsonl("data/a.jsonl", [{"chat": turns, "ask": "Question 0?", "reply": "Answer 0.", "good": False}])
     tags = {"role_tag": "who", "content_tag": "said", "user_tag": "me", "assistant_tag": "bot"}
     entries = {
         "chat": {"formatting": "sharegpt", "columns": {"messages": "chat"}, "tags": tags},
         "pairs": {"columns": {"prompt": "ask", "query": "", "response": "reply"}},
         "corpus": {"columns": {"prompt": "ask"}},
         "ranked": {"ranking": True, "columns": {"prompt": "ask", "chosen": "reply", "rejected": "ask"}},
-        "voted": {"columns": {"kto_tag": "good"}},
+        "voted": {"columns": {"prompt": "ask", "response": "reply", "kto_tag": "good"}},
     }
     Path("data/dataset_info.json").write_text(json.dumps({k: v | {"file_name": "a.jsonl"} for k, v in entries.items()}))
     assert tokens(read("chat")) == tokens(read("pairs")) == expected([talk()])
     assert tokens(read("corpus")) == expected([{"text": "Question 0?"}])
     pair = {"prompt": "Question 0?", "chosen": "Answer 0.", "rejected": "Question 0?"}
     assert read("ranked", stage="dpo").fingerprint == read(write_jsonl("b.jsonl", [pair]), stage="dpo").fingerprint
-    with pytest.raises(UsageError, match="'kto_tag' is not supported"):
+    labelled = write_jsonl("c.jsonl", [talk() | {"label": False}])
+    assert read("voted", stage="kto").fingerprint == read(labelled, stage="kto").fingerprint
+    with pytest.raises(UsageError, match="'good' is mapped as a label, which only KTO reads"):
         read("voted")
 
 
