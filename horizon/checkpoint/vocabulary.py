@@ -93,8 +93,9 @@ class Vocabulary:
         folder, source = self.adapter.folder, self._source_processor()
         paths = [path for pattern in AUXILIARY_PATTERNS for path in folder.glob(pattern) if path.is_file()]
         theirs = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
-        combined = with_tokenizer_of(self._source_files(), theirs)
-        if self._given is None and has_vocabulary(self._source_files()) and not has_vocabulary(combined):
+        bases = self._source_files()
+        combined = with_tokenizer_of(bases, theirs)
+        if self._given is None and has_vocabulary(bases) and not has_vocabulary(combined):
             # transformers would build one of special tokens alone, and exports would get it in place of the base's.
             raise UsageError(
                 f"the tokenizer of the adapter {self.adapter.name!r} has no vocabulary: restore its tokenizer.json, "

@@ -54,16 +54,13 @@ def _trainable_conflicts(args: "TrainingArguments") -> Iterator[str]:
 
 
 def _stage_conflicts(args: "TrainingArguments") -> Iterator[str]:
-    defaults = {
-        key: type(args).model_fields[key].get_default(call_default_factory=True) for key in idle_keys(args.stage)
+    misplaced = {
+        key: value
+        for key in idle_keys(args.stage)
+        if (value := getattr(args, key)) != type(args).model_fields[key].get_default(call_default_factory=True)
     }
-    misplaced = [key for key, default in defaults.items() if getattr(args, key) != default]
-    # Several stages have keys such as beta, so the advice names the one that explains the most keys.
-    likeliest = max(STAGES, key=lambda name: sum(key in STAGES[name].keys for key in misplaced))
     for key in misplaced:
-        owner = (
-            likeliest if key in STAGES[likeliest].keys and key != "loss_type" else stage_for(key, getattr(args, key))
-        )
+        owner = stage_for(key, misplaced)
         yield f"{key} is a setting of {STAGES[owner].title}. Set stage: {owner}, or remove it."
     own = {
         "dpo": _dpo_conflicts,
@@ -95,7 +92,7 @@ def _dpo_conflicts(args: "TrainingArguments") -> Iterator[str]:
         yield "beta cannot be 0 under stage: dpo, whose loss it scales. Give a positive number."
     if not (names := loss_names(args)):
         yield "loss_type is empty. Name a loss, or remove it."
-    elif (owner := stage_for("loss_type", args.loss_type)) != "dpo":
+    elif (owner := stage_for("loss_type", {"loss_type": args.loss_type})) != "dpo":
         yield f"loss_type: {args.loss_type} is a loss of {STAGES[owner].title}. Set stage: {owner}, or remove it."
     elif args.loss_weights is not None and len(args.loss_weights) != len(names):
         yield f"loss_weights has {len(args.loss_weights)} entries, and loss_type {len(names)}. Give one for each."

@@ -1,5 +1,6 @@
 """The stages: each one's keys, its own defaults, and what its rows are."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
@@ -84,10 +85,14 @@ def idle_keys(stage: str) -> list[str]:
     return list(dict.fromkeys(key for other in STAGES.values() for key in other.keys if key not in own))
 
 
-def stage_for(key: str, value: Any) -> str:
-    """The stage that a setting is most likely meant for."""
-    by_loss = (name for name, stage in STAGES.items() if key == "loss_type" and value in stage.losses)
-    return next(by_loss, None) or next(name for name, stage in STAGES.items() if key in stage.keys)
+def stage_for(key: str, settings: Mapping[str, Any]) -> str:
+    """The stage that one of these settings is most likely meant for."""
+    owners = [name for name, stage in STAGES.items() if key in stage.keys]
+    if key == "loss_type":
+        return next((name for name, stage in STAGES.items() if settings[key] in stage.losses), owners[0])
+    # Several stages have keys such as beta, so the one that explains the most settings comes first.
+    likeliest = max(STAGES, key=lambda name: sum(each in STAGES[name].keys for each in settings))
+    return likeliest if likeliest in owners else owners[0]
 
 
 def best_metric_by_default(stage: Any) -> str:

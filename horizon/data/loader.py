@@ -30,6 +30,10 @@ class Step:
     """The user's micro-batches, for all ranks together."""
     ends_epoch: bool
 
+    @property
+    def rows(self) -> list[Row]:
+        return [row for rows in self.micro_batches for row in rows]
+
 
 class Loader:
     """Cuts a data set into steps, and knows its position in them."""

@@ -51,7 +51,7 @@ class Distillation(Objective):
         number, self._sampled = self._models.trainer.state.global_step, []
         share = Fraction(str(self._args.lmbda))
         if int((number + 1) * share) > int(number * share):  # evenly spaced
-            rows = [row for rows in step.micro_batches for row in rows]
+            rows = step.rows
             self._sampled = self._with_own_replies(rows, (_SAMPLING, number))
             self._shown = [self._sample_of(self._sampled[i]) for i in places_to_show(self._args, len(rows))]
             sampled = iter(self._sampled)

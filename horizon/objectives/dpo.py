@@ -114,7 +114,7 @@ class DirectPreference(CustomLoss):
 
     def prepare(self, step: Step) -> Step:
         """Give the step's pairs the columns that TRL precomputes."""
-        for row in (row for rows in step.micro_batches for row in rows):
+        for row in step.rows:
             chosen, rejected = self._reference[row]
             row.columns.update(ref_chosen_logps=chosen, ref_rejected_logps=rejected)
         for rows in step.micro_batches if self._has_own_loss else ():
@@ -126,7 +126,7 @@ class DirectPreference(CustomLoss):
     def watched_loss(self, step: Step, figures: dict[str, float]) -> float | None:
         if not self._has_own_loss:
             return super().watched_loss(step, figures)
-        return chosen_cross_entropy([row for rows in step.micro_batches for row in rows], figures)
+        return chosen_cross_entropy(step.rows, figures)
 
     def save(self, checkpoint: Path) -> None:
         self._reference.save(checkpoint)

@@ -105,7 +105,7 @@ class LabelledPreference(Objective):
         return _means(self._models.sum_by_name(self._loss.sums))
 
     def watched_loss(self, step: Step, figures: dict[str, float]) -> float | None:
-        return chosen_cross_entropy([row for rows in step.micro_batches for row in rows if row.columns[LABEL]], figures)
+        return chosen_cross_entropy([row for row in step.rows if row.columns[LABEL]], figures)
 
     def evaluation_loss(self, count_totals: Callable[[], Totals]) -> HeadLoss:
         return RowLoss(self._compute_loss, count_totals())

@@ -87,7 +87,7 @@ class TrainerModels:
     def run_teacher(self, step: Step, *, train: bool) -> TeacherStates:
         setup, model = self._setup, self.load_teacher()
         assert setup.teacher and model, "a run that was built without a teacher cannot ask for one"
-        setup.teacher.check_rows([row for rows in step.micro_batches for row in rows])
+        setup.teacher.check_rows(step.rows)
         groups = (setup.batcher if train else setup.batcher_for(None, train=False)).own_groups(step)
         held = self.trainer._load().model.store.device_cache
         attempt = functools.partial(setup.teacher.forward, model, list(groups.values()), setup.plan, held)
