@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -140,12 +140,16 @@ class HeadPass:
         self, head: Head, given: HeadInput, chunk_tokens: int, accumulator: Callable[[Tensor], Tensor]
     ) -> None:
         self._head, self.probe, self._accumulator, self.targets = head, given.probe, accumulator, given.targets
-        self.kernel_of = head.kernel_of
+        self._given, self._chunk_tokens, self.kernel_of = given, chunk_tokens, head.kernel_of
         self._shape, self._rows = given.hidden.shape, given.hidden.detach().flatten(0, 1)
         starts = range(0, len(self.targets.tokens), chunk_tokens)
         self._chunks = [slice(start, start + chunk_tokens) for start in starts]
         self.correct = torch.zeros_like(self.targets.tokens, dtype=torch.bool)
         """Whether each target is the likeliest token. Either pass fills it in."""
+
+    def with_targets(self, targets: Targets) -> "HeadPass":
+        """The same micro-batch, for scoring other tokens of it."""
+        return HeadPass(self._head, replace(self._given, targets=targets), self._chunk_tokens, self._accumulator)
 
     def forward(self) -> Tensor:
         """The log-probability of each target."""

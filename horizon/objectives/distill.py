@@ -17,6 +17,7 @@ from horizon.model.losses import HeadLoss
 from horizon.model.teacher import TeacherStates
 from horizon.objectives.divergence import DivergenceLoss
 from horizon.objectives.objective import Models, Objective, Scorer, Totals
+from horizon.objectives.prompt_loss import PROMPT_LOSS, PROMPT_LOSS_NAME, WithPromptLoss, prompts_as_targets
 from horizon.objectives.samples import places_to_show, sample_of
 
 _SAMPLING, _EVALUATING = 1, 2
@@ -29,11 +30,14 @@ class Distillation(Objective):
     def __init__(self, args: TrainingArguments, models: Models) -> None:
         self._args, self._models = args, models
         self._states: TeacherStates | None = None
+        self._rows: list[Row] = []
+        """Those of the latest step."""
         self._sampled: list[Row] = []
-        """The rows of the latest step, if their replies are the student's."""
+        """The same, if their replies are the student's."""
         self._shown: list[dict[str, Any]] = []
         """Replies that no line of the log has shown yet. Its step need not be one that samples."""
         self._has_chats = False
+        self.watched_name = PROMPT_LOSS_NAME if args.lmbda else "cross-entropy of the replies"
 
     def before_rows(self, rows: Rows | RowStream, original_model: Scorer) -> None:
         self._has_chats |= bool(rows.counts[CHAT])
@@ -56,15 +60,26 @@ class Distillation(Objective):
             self._shown = [self._sample_of(self._sampled[i]) for i in places_to_show(self._args, len(rows))]
             sampled = iter(self._sampled)
             step = Step([[next(sampled) for _ in rows] for rows in step.micro_batches], step.ends_epoch)
+        self._rows = step.rows
         return self._taught(step, train=True)
 
     def training_loss(self, totals: Totals) -> HeadLoss:
         """A sampled token is no answer to learn, so such a step has no cross-entropy."""
-        return self._loss(1 / max(totals.targets, 1), 0.0 if self._sampled else self._args.cross_entropy_weight)
+        loss = self._loss(1 / max(totals.targets, 1), 0.0 if self._sampled else self._args.cross_entropy_weight)
+        return WithPromptLoss(loss, self._rows) if self._args.lmbda else loss
 
     def step_statistics(self) -> dict[str, float]:
         lengths = [row.targets for row in self._sampled]
         return {"completions/mean_length": sum(lengths) / len(lengths)} if lengths else {}
+
+    def watched_loss(self, step: Step, figures: dict[str, float]) -> float | None:
+        """With `beta` above 0 the divergence is bounded, and so stays low however bad the student is."""
+        return figures.get(PROMPT_LOSS if self._args.lmbda else "cross_entropy")
+
+    def watched_prompts(self, step: Step) -> Step | None:
+        if not self._args.lmbda:
+            return None
+        return prompts_as_targets([[with_reply(_prompt_of(row), []) for row in rows] for rows in step.micro_batches])
 
     def step_samples(self) -> list[dict[str, Any]]:
         shown, self._shown = self._shown, []

@@ -31,6 +31,7 @@ from horizon.objectives.policy_loss import (
     PolicyLoss,
     TemperedScores,
 )
+from horizon.objectives.prompt_loss import PROMPT_LOSS, PROMPT_LOSS_NAME, WithPromptLoss, prompts_as_targets
 from horizon.objectives.rewards import Rewards, Scores
 from horizon.objectives.rollouts import Rollout, RolloutFunction, call_rollout_func, length_metrics, reward_arguments
 from horizon.objectives.samples import places_to_show, sample_of
@@ -53,6 +54,8 @@ class _Pass:
 
 class GroupRelativePolicy(Objective):
     """The objective of `stage: grpo`. Every rank holds all of a generation batch, and trains on its share of it."""
+
+    watched_name = PROMPT_LOSS_NAME
 
     def __init__(
         self, args: TrainingArguments, models: Models, rewards: Rewards, rollout_func: RolloutFunction | None
@@ -92,10 +95,16 @@ class GroupRelativePolicy(Objective):
 
     def training_loss(self, totals: Totals) -> HeadLoss:
         self._step.loss = PolicyLoss(self._args, self._step.rows)
-        return self._step.loss
+        return WithPromptLoss(self._step.loss, self._step.rows)
 
     def step_statistics(self) -> dict[str, float]:
         return self._statistics(self._step) | self._seconds
+
+    def watched_loss(self, step: Step, figures: dict[str, float]) -> float | None:
+        return figures.get(PROMPT_LOSS)
+
+    def watched_prompts(self, step: Step) -> Step | None:
+        return prompts_as_targets(step.micro_batches)
 
     def step_samples(self) -> list[dict[str, Any]]:
         return self._batches[max(self._batches)].samples if self._batches else []

@@ -110,6 +110,10 @@ class Objective(ABC):
         """What rises when the model is ruined, from the step's loss, metrics and statistics. None if they lack it."""
         return figures["loss"]
 
+    def watched_prompts(self, step: Step) -> Step | None:
+        """If the `watched_loss` is that of prompts: those of a step that has run, as rows to compute it on again."""
+        return None
+
     def step_samples(self) -> list[dict[str, Any]]:
         """Replies of that step, to show with its line of the log."""
         return []

@@ -152,10 +152,11 @@ class Run:
         if not applied:
             logger.warning("Step %d was skipped and changed nothing: its gradient is not finite.", state.global_step)
         assert self._step is not None
-        watched = objective.watched_loss(self._step, figures) if applied else figures["loss"]
+        watched = objective.watched_loss(self._step, figures)
+        if watched is None and not applied:
+            watched = figures["loss"]  # A skipped step is bad, whatever its figures.
         if watched is not None and watch.add(state.global_step, watched, applied=applied):
-            change = objective.watched_name, watch.change
-            logger.warning("The %s has diverged, %s. If it stays there, %s.", *change, self._advice())
+            logger.warning("The %s has diverged, %s. If it stays there, %s.", watch.name, watch.change, self._advice())
         if watch.good_step == state.global_step - 1:
             self._good_rows = self._step
             self.checkpoints.trust_up_to(watch.good_step, state.best_model_checkpoint)
@@ -185,11 +186,14 @@ class Run:
         ruined = self._state.global_step > 0 and ranks.on_main(lambda: has_exploded(store))
         if watch.in_doubt and not ruined:
             rows = self._good_rows or self._step or self.loader.peek()
-            ruined = any(ranks.gather(rows is None)) or rows is None or watch.ruined(self.cross_entropy(rows))
+            ruined = any(ranks.gather(rows is None)) or rows is None or self._fails_on(rows)
         if ruined:
-            name = self.setup.objective.watched_name
-            symptom = f"its {name} went {watch.change}" if watch.in_doubt else "its weights overflowed"
+            symptom = f"its {watch.name} went {watch.change}" if watch.in_doubt else "its weights overflowed"
             raise DivergedError(f"The run diverged after step {watch.good_step} ({symptom}): {self._advice()}")
+
+    def _fails_on(self, step: Step) -> bool:
+        prompts = self.setup.objective.watched_prompts(step)
+        return self.watch.ruined(self.cross_entropy(prompts or step), of_prompts=prompts is not None)
 
     def _advice(self) -> str:
         return self.checkpoints.advice(self.watch.good_step)

@@ -374,9 +374,10 @@ class Trainer:
         self._callbacks.begin(
             learning_rate.max_steps, learning_rate.epochs, trainer_state(restored) if restored else None
         )
-        metrics = Metrics(setup.blueprint, ranks, trace, restored.run_state if restored else {})
+        recorded = restored.run_state if restored else {}
+        metrics = Metrics(setup.blueprint, ranks, trace, recorded)
         stop = cleanup.enter_context(StopRequests())
-        watch = LossWatch(setup.blueprint.config, self.state.global_step, restored.run_state if restored else {})
+        watch = LossWatch(setup.blueprint.config, setup.objective.watched_name, self.state.global_step, recorded)
         passes = self._evaluate, functools.partial(evaluation.cross_entropy, setup, loaded.model)
         return Run(setup, loaded, loader, learning_rate, checkpoints, self._callbacks, metrics, watch, stop, *passes)
 

@@ -132,14 +132,14 @@ def test_a_step_that_runs_out_of_memory_is_repeated_on_the_same_replies(grpo, mo
     calls, forward_at = itertools.count(), HeadPass.forward_at
 
     def failing(*arguments):
-        if next(calls) in (0, 2):  # in the reference's pass, and then in the step
+        if next(calls) in (0, 3):  # in the reference's pass, and then in the step, once its prompts are scored
             raise torch.OutOfMemoryError
         return forward_at(*arguments)
 
     monkeypatch.setattr(HeadPass, "forward_at", failing)
     repeated.train()
-    assert next(calls) == 6
-    for name in ("reward", "kl", "entropy", "grad_norm"):
+    assert next(calls) == 9
+    for name in ("reward", "kl", "entropy", "prompt_cross_entropy", "grad_norm"):
         assert logged(repeated, name) == pytest.approx(logged(whole, name), rel=1e-4)
 
 

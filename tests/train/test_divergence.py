@@ -1,17 +1,21 @@
 """Runs whose loss diverges, and models that could never have trained."""
 
+import functools
 import math
 import random
 
 import pytest
 import torch
 
-from horizon import HorizonError, UsageError
+from horizon import HorizonError, Trainer, TrainingArguments, UsageError
+from horizon.data.batching import Batching
+from horizon.optim import Optimizer
 from horizon.train.divergence import LossWatch
 from tests.data.conftest import scratch  # noqa: F401
 from tests.data.samples import tokenizer
 from tests.helpers import logged, tiny_config
-from tests.train.runs import LORA, checkpoints, finished, new_trainer, small_model
+from tests.objectives import grpo_runs
+from tests.train.runs import LORA, SETTINGS, checkpoints, finished, new_trainer, small_model
 
 
 @pytest.mark.parametrize(("rate", "steps", "limit"), [(1e30, 12, 2), (10, 8, 2), (10, 8, 1)])
@@ -72,6 +76,67 @@ def test_the_figure_that_is_judged_is_the_chosen_replies_cross_entropy(stage, tm
     assert judged == [pytest.approx(torch.cat(losses).mean().item(), rel=1e-5)]
 
 
+SAVING = {"save_strategy": "steps", "save_steps": 2, "save_total_limit": 1, "resume_from_checkpoint": True}
+
+
+def distilling(folder, **settings):
+    rows = [{"prompt": f"Sum {n}"} | ({} if settings["lmbda"] == 1 else {"completion": f" is {n}."}) for n in range(8)]
+    args = TrainingArguments(**SETTINGS | settings, stage="distill", output_dir=folder, max_completion_length=4)
+    given = {"teacher_model": grpo_runs.small_model(hidden_size=48), "processing_class": grpo_runs.TOKENIZER}
+    return Trainer(grpo_runs.small_model(), args, train_dataset=rows, **given)
+
+
+@pytest.mark.parametrize(
+    ("make", "watched"),
+    [
+        pytest.param(grpo_runs.new_trainer, "prompts", id="grpo"),
+        pytest.param(functools.partial(distilling, lmbda=1, beta=1), "prompts", id="own replies"),
+        pytest.param(functools.partial(distilling, lmbda=0, beta=0.5), "replies", id="a bounded divergence"),
+    ],
+)
+def test_a_ruined_model_is_noticed_under_grpo_and_distillation(make, watched, tmp_path):
+    make(tmp_path, max_steps=2, **SAVING).train()
+    for steps in (6, 8):  # The second run has no good step to score the model on.
+        with pytest.raises(HorizonError, match=rf"cross-entropy of the {watched} went .*checkpoint-2 and a lower"):
+            make(tmp_path, max_steps=steps, learning_rate=10, **SAVING).train()
+        assert checkpoints(tmp_path) == [2, steps]
+
+
+@pytest.mark.parametrize("flat", [True, False])
+def test_the_figure_that_grpo_judges_is_the_cross_entropy_of_the_prompts_ends(tmp_path, monkeypatch, flat):
+    prompts, model = [[5], [9, 4, 7], list(range(10, 40))], grpo_runs.small_model(initializer_range=0.3)
+    rows = [{"prompt": ids, "wanted": 0} for ids in prompts]
+    monkeypatch.setattr(Batching, "_runs_flat", lambda *_: flat)
+    settings = {"max_steps": 1, "per_device_train_batch_size": 9, "temperature": 0.5}
+    trainer = grpo_runs.new_trainer(tmp_path, model, train_dataset=rows, **settings)
+    trainer.train()
+    losses = [
+        torch.nn.functional.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="none")[-16:]
+        for ids in map(torch.tensor, prompts)
+    ]
+    assert logged(trainer, "prompt_cross_entropy") == [pytest.approx(torch.cat(losses).mean().item(), rel=1e-5)]
+
+
+def test_a_sound_model_that_is_bad_at_prompts_is_not_called_ruined(tmp_path, monkeypatch):
+    model, step = grpo_runs.small_model(initializer_range=1.0), Optimizer.step
+    trainer = grpo_runs.new_trainer(tmp_path, model, max_steps=3)
+
+    def skip_the_last(optimizer, result, settings):
+        return trainer.state.global_step < 2 and step(optimizer, result, settings)
+
+    monkeypatch.setattr(Optimizer, "step", skip_the_last)
+    assert trainer.train().global_step == 3 and logged(trainer, "skipped_steps") == [1]
+    assert min(logged(trainer, "prompt_cross_entropy")) > 1.5 * math.log(272)
+
+
+def test_the_usual_value_of_another_loss_is_forgotten_on_resuming():
+    config = tiny_config("llama", vocab_size=32000)
+    earlier = LossWatch(config, "loss", 0, {})
+    assert not any(earlier.add(step, 0.0) for step in range(1, 100))
+    watch = LossWatch(config, "cross-entropy of the prompts", 99, {"losses": earlier.record()["losses"]})
+    assert not any(watch.add(step, 20.0) for step in range(100, 105)) and watch.good_step == 103
+
+
 @pytest.mark.parametrize("steps", [1, 2, 4])
 def test_a_run_that_diverges_at_once_is_not_presented_as_finished(source, tmp_path, steps):
     with pytest.raises(HorizonError, match=r"diverged .* no checkpoint is from before that"):
@@ -102,13 +167,13 @@ def test_a_bad_last_loss_from_a_sound_model_fails_nothing(source, tmp_path, fact
 )
 def test_noisy_losses_are_no_divergence(draw):
     random.seed(0)
-    watch = LossWatch(tiny_config("llama", vocab_size=32000), 0, {})
+    watch = LossWatch(tiny_config("llama", vocab_size=32000), "loss", 0, {})
     assert not any(watch.add(step, draw(step)) for step in range(1, 2000))
     assert watch.good_step > 1980
 
 
 def test_a_divergence_lasts_until_the_loss_is_back():
-    watch, steps = LossWatch(tiny_config("llama", vocab_size=32000), 0, {}), iter(range(1, 1000))
+    watch, steps = LossWatch(tiny_config("llama", vocab_size=32000), "loss", 0, {}), iter(range(1, 1000))
     alarms = [watch.add(next(steps), loss) for loss in [2] * 10 + [9, 30, 25, 20] + [7] * 200]
     assert (alarms.index(True), sum(alarms), watch.good_step) == (13, 1, 9)
     assert not any(watch.add(next(steps), 2.1) for _ in range(3)) and not watch.in_doubt
