@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from horizon.dp import Ranks
-from horizon.errors import HorizonError, UsageError
+from horizon.errors import HorizonError, LogitsError, UsageError
 from horizon.generate.cache import RowCache, size_of
 from horizon.generate.gate import check_model
 from horizon.generate.limits import check_request
@@ -46,9 +46,15 @@ class Generator:
         distinct = list(indices)
         own = self._ranks.partition([len(indices[each]) * (len(each) + sampling.max_new_tokens) for each in distinct])
         share = {distinct[index]: indices[distinct[index]] for index in own}
-        with self._ranks.without_timeout():
-            replies = self._generate_share(share, sampling, seed, budget_bytes) if share else {}
-        replies = {index: reply for part in self._ranks.gather(replies) for index, reply in part.items()}
+        try:
+            with self._ranks.without_timeout():
+                replies, failure = self._generate_share(share, sampling, seed, budget_bytes) if share else {}, None
+        except LogitsError as error:
+            replies, failure = {}, str(error)
+        parts, failures = zip(*self._ranks.gather((replies, failure)), strict=True)
+        if failure := next(filter(None, failures), None):
+            raise LogitsError(failure)  # On all ranks, since it takes all to end a diverged run.
+        replies = {index: reply for part in parts for index, reply in part.items()}
         return [replies[index] for index in range(len(prompts))]
 
     def _generate_share(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from horizon.errors import HorizonError
+from horizon.errors import LogitsError
 from horizon.generate.passes import Decoder, Prefill
 from horizon.generate.sampling import Reply, Sampling, random_numbers
 from horizon.plan.generation import GenerationPlan
@@ -85,7 +85,7 @@ class Rows:
 
     def _record(self, rows: np.ndarray, tokens: np.ndarray, log_probabilities: np.ndarray) -> None:
         if not np.isfinite(log_probabilities).all():
-            raise HorizonError("The model's logits are not finite, so no token can be drawn: check its weights")
+            raise LogitsError("The model's logits are not finite, so no token can be drawn: check its weights")
         counts = self._counts[rows]
         self._ids[rows, counts], self._log_probabilities[rows, counts] = tokens, log_probabilities
         self._counts[rows] += 1

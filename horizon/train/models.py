@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from horizon.data import Row, Step
-from horizon.errors import UsageError
+from horizon.errors import LogitsError, UsageError
 from horizon.generate import Reply, Sampling
 from horizon.generate.limits import check_request
 from horizon.model.adapters import adapters_off
@@ -60,7 +60,11 @@ class TrainerModels:
         return self._setup.text.stop_ids(None, chats=chats)
 
     def generate(self, prompts: Sequence[Sequence[int]], sampling: Sampling, seed: Sequence[int]) -> list[Reply]:
-        return self.trainer._load().generate(prompts, sampling, seed)
+        try:
+            return self.trainer._load().generate(prompts, sampling, seed)
+        except LogitsError as error:
+            raise_together(self._setup.ranks, error)  # Every rank has it, which the run must know to end in order.
+            raise
 
     def check_prompt(self, ids: Sequence[int], max_new_tokens: int) -> None:
         check_request(self._setup.blueprint, [ids], Sampling(max_new_tokens))

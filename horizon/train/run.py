@@ -13,7 +13,7 @@ from transformers.trainer_utils import TrainOutput
 
 from horizon.config.arguments import best_metric_name
 from horizon.data import Loader, Step
-from horizon.errors import HorizonError, first_paragraph
+from horizon.errors import HorizonError, LogitsError, first_paragraph
 from horizon.optim import Hyperparameters
 from horizon.stream.engine import StepResult
 from horizon.train.callbacks import Callbacks
@@ -74,6 +74,10 @@ class Run:
         except (Exception, SystemExit) as error:
             # Saving takes all ranks, and the others may be anywhere unless they have raised with this one.
             in_step = self.setup.ranks.size == 1 or raised_on_all(error)
+            # The failure of a user's function that generates, such as a rollout_func, has the sampler's as its cause.
+            bad_logits = any(isinstance(each, LogitsError) for each in (error, error.__cause__))
+            if in_step and bad_logits and self._state.global_step:
+                raise self._diverged("its logits are not finite, so no token can be drawn") from error
             if in_step and self._may_save and self._count_updates() == self._updates:
                 self._save_after(error)
             raise
@@ -189,7 +193,10 @@ class Run:
             ruined = any(ranks.gather(rows is None)) or rows is None or self._fails_on(rows)
         if ruined:
             symptom = f"its {watch.name} went {watch.change}" if watch.in_doubt else "its weights overflowed"
-            raise DivergedError(f"The run diverged after step {watch.good_step} ({symptom}): {self._advice()}")
+            raise self._diverged(symptom)
+
+    def _diverged(self, symptom: str) -> DivergedError:
+        return DivergedError(f"The run diverged after step {self.watch.good_step} ({symptom}): {self._advice()}")
 
     def _fails_on(self, step: Step) -> bool:
         prompts = self.setup.objective.watched_prompts(step)

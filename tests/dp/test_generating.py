@@ -4,9 +4,11 @@ from unittest import mock
 
 import pytest
 
+from horizon import HorizonError
 from horizon.generate import generator
 from tests.generate.models import lively_model, random_prompts, trainer_of
 from tests.helpers import random_rows
+from tests.objectives.grpo_runs import new_trainer
 
 DISTINCT = random_prompts([9, 3, 6, 4])
 
@@ -31,3 +33,16 @@ def test_two_ranks_give_one_ranks_replies(forks, tmp_path):
         for reply, wanted in zip(replies, expected, strict=True):
             assert reply.ids == wanted.ids
             assert reply.log_probabilities == pytest.approx(wanted.log_probabilities, abs=1e-3)
+
+
+def diverge(folder):
+    """A step has one prompt, so only one rank meets the logits."""
+    sizes = {"num_generations": 4, "per_device_train_batch_size": 2}
+    with pytest.raises(HorizonError) as caught:
+        new_trainer(folder, learning_rate=1e30, **sizes).train()
+    return str(caught.value)
+
+
+def test_all_ranks_report_the_divergence_that_one_samples(forks):
+    for message in forks.results(diverge, 2, "run"):
+        assert "diverged after step 0 (its logits are not finite" in message

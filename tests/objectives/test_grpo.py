@@ -155,7 +155,7 @@ def test_two_ranks_sample_as_one_does_and_save_when_a_reward_fails_on_either(grp
     with pytest.raises(HorizonError, match=r"Rank 1 .* reward function fails_on_rank_1 raised KeyError"):
         shared.train()
     assert checkpoints(tmp_path / "run1") == [2]
-    for name in ("reward", "reward_std", "entropy", "grad_norm"):
+    for name in ("reward", "reward_std", "entropy", "prompt_cross_entropy", "grad_norm"):
         assert logged(shared, name) == pytest.approx(logged(alone, name), rel=1e-4)
 
 

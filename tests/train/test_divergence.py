@@ -102,6 +102,26 @@ def test_a_ruined_model_is_noticed_under_grpo_and_distillation(make, watched, tm
         assert checkpoints(tmp_path) == [2, steps]
 
 
+def generated_rollouts(prompts, trainer):
+    replies = trainer.generate(prompts, max_new_tokens=4)
+    return grpo_runs.fixed_rollouts(prompts, trainer) | {"completion_ids": [reply.ids for reply in replies]}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        pytest.param({}, id="in a step"),
+        pytest.param({"eval_dataset": grpo_runs.PROMPTS[:1], "eval_strategy": "steps", "eval_steps": 3}, id="in eval"),
+        pytest.param({"rollout_func": generated_rollouts}, id="in a rollout_func"),
+    ],
+)
+def test_weights_that_the_sampler_finds_diverged_are_not_saved(tmp_path, settings):
+    grpo_runs.new_trainer(tmp_path, **SAVING, **settings).train()
+    with pytest.raises(HorizonError, match=r"diverged after step 2 \(its logits .*checkpoint-2 and a lower"):
+        grpo_runs.new_trainer(tmp_path, max_steps=6, learning_rate=1e30, **SAVING, **settings).train()
+    assert checkpoints(tmp_path) == [2]
+
+
 @pytest.mark.parametrize("flat", [True, False])
 def test_the_figure_that_grpo_judges_is_the_cross_entropy_of_the_prompts_ends(tmp_path, monkeypatch, flat):
     prompts, model = [[5], [9, 4, 7], list(range(10, 40))], grpo_runs.small_model(initializer_range=0.3)
