@@ -2,8 +2,10 @@
 
 import dataclasses
 import json
+import signal
+import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -48,17 +50,28 @@ def read_rows(path: Path) -> list[Record]:
 
 @contextmanager
 def new_file(path: Path) -> Iterator[BinaryIO]:
-    """It is made before any weights load, and removed again after a failure."""
+    """It is made before any weights load, and removed again after a failure or a signal."""
     try:
         file = path.open("xb")
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}. Name another file with --output.") from None
     try:
-        with file:
+        with _exiting_on_signals(), file:
             yield file
     except BaseException:
         path.unlink()
         raise
+
+
+@contextmanager
+def _exiting_on_signals() -> Iterator[None]:
+    """By default SIGTERM and SIGHUP end Python at once, with no clean-up. One that is ignored or handled stays so."""
+    with ExitStack() as undo:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, lambda number, _: sys.exit(128 + number))
+                undo.callback(signal.signal, number, signal.SIG_DFL)
+        yield
 
 
 def write_rows(file: BinaryIO, rows: Sequence[Record], replies: Sequence[Reply]) -> None:

@@ -1,6 +1,7 @@
 """`horizon generate`, and the model that it loads."""
 
 import json
+import signal
 from contextlib import closing
 from pathlib import Path
 
@@ -134,6 +135,19 @@ def test_a_mistake_is_named_and_no_file_changes(words, message, saved, capsys):
     error = capsys.readouterr().err
     assert message in error and "Loading" not in error
     assert Path("in.jsonl").read_bytes() == before and not Path("out.jsonl").exists()
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_leaves_no_output_file(number, saved, monkeypatch, request):
+    def stopped(*_):
+        assert Path("out.jsonl").exists() and signal.getsignal(number) != signal.SIG_DFL  # or it would end the tests
+        signal.raise_signal(number)
+
+    before = signal.signal(number, signal.SIG_DFL)
+    request.addfinalizer(lambda: signal.signal(number, before))
+    monkeypatch.setattr(FrozenModel, "generate", stopped)
+    assert horizon("generate", "model", "Hi", "--output", "out.jsonl", *GREEDY) == 128 + number
+    assert not Path("out.jsonl").exists() and signal.getsignal(number) == signal.SIG_DFL
 
 
 def test_the_host_holds_bf16_weights_and_nothing_else(saved):
