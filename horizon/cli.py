@@ -173,6 +173,9 @@ def generate(
     seed: Annotated[int, typer.Option(min=0, help="The same seed gives the same replies.")] = 0,
     stop: Annotated[list[str] | None, typer.Option(metavar="TOKEN", help="In place of the model's own.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue each text, without the chat template.")] = False,
+    chat_template_path: Annotated[
+        str | None, typer.Option(metavar="FILE", help="A Jinja file, or a chat model, whose template to use.")
+    ] = None,
     base: Annotated[str | None, typer.Option(metavar="MODEL", help="An adapter's base, if not its own.")] = None,
     load_in_4bit: Annotated[bool, typer.Option("--load-in-4bit", help="Keep the weights in NF4.")] = False,
     gpu_memory: Annotated[str | None, typer.Option(metavar="SIZE", help="The most to use, such as 20GiB.")] = None,
@@ -191,7 +194,13 @@ def generate(
 
     sampling = Sampling(max_new_tokens, temperature, top_p, top_k)
     rows = command.read_rows(input_file) if input_file else command.rows_of(prompts or [])
-    args = TrainingArguments(use_cpu=cpu, bf16=bf16, trust_remote_code=trust_remote_code, offload=offload)
+    args = TrainingArguments(
+        use_cpu=cpu,
+        bf16=bf16,
+        trust_remote_code=trust_remote_code,
+        chat_template_path=chat_template_path,
+        offload=offload,
+    )
     with command.new_file(output) if output else nullcontext(sys.stdout.buffer) as file:
         replies = command.generate(model, base, args, rows, sampling, seed, stop, raw=raw, load_in_4bit=load_in_4bit)
         if input_file or output:

@@ -13,6 +13,7 @@ from horizon.checkpoint.repository import Repository
 from horizon.checkpoint.source import Source
 from horizon.config import TrainingArguments
 from horizon.data.files import kind_of, read_file
+from horizon.data.processor import configure
 from horizon.data.row import Record
 from horizon.data.shapes import CHAT_EXTRAS
 from horizon.errors import HorizonError, UsageError
@@ -103,6 +104,7 @@ def generate(
         args = args.model_copy(update={"torch_compile": False})
     source, args = _find(model, base, args)
     blueprint = frozen_blueprint(source, args.model_copy(update={"load_in_4bit": load_in_4bit}))
+    configure(args, source.processor)
     text = Text(source, blueprint)
     prompts, rests = zip(*(_divide(row, as_chat=text.has_chat_template and not raw) for row in rows), strict=True)
     ids = text.encode_all(prompts, rests)

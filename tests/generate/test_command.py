@@ -57,6 +57,15 @@ def test_prompts_are_chats_unless_they_are_raw(saved, capsys):
         assert capsys.readouterr().out == printable("\n\n".join(texts)) + "\n"
 
 
+def test_another_chat_template_can_be_given(saved):
+    model, words = saved
+    turns = "{% for m in messages %}{{ m.role }} says {{ m.content }}. {% endfor %}"
+    Path("other.jinja").write_text(turns + "{% if add_generation_prompt %}assistant says{% endif %}")
+    assert horizon("generate", "model", "Hi", "--chat-template-path", "other.jinja", "--output", "out", *GREEDY) == 0
+    expected = plain_reply(model, words.encode("user says Hi. assistant says"))
+    assert json.loads(Path("out").read_bytes())["reply_ids"] == expected
+
+
 def test_json_lines_keep_their_columns(saved):
     model, words = saved
     rows = [{"prompt": "Hi", "system": "Be brief.", "id": "é"}, {"messages": [user("Why?")]}, {"input_ids": [7, 8]}]
