@@ -57,10 +57,12 @@ def merge_adapter(
             raise UsageError(f"{folder} is the folder of {role}: name a new one for the merged model")
     source.note_dequantising()
     source.warn_of_another_base()
+    weights = _FileWeights(source, layout, adapters)
     try:
         names = _claim(source, layout, folder, overwrite=overwrite)
+        weights.check_finite(blueprint.skeleton)
         list_files(folder, names)  # Before the files themselves, so that a crash leaves none of them unlisted.
-        names |= source.export(_FileWeights(source, layout, adapters), folder, merged=adapters).checksums.keys()
+        names |= source.export(weights, folder, merged=adapters).checksums.keys()
         list_files(folder, (name for name in names if (folder / name).exists()))
     except OSError as error:
         raise HorizonError(f"could not write the model to {folder}: {error.strerror or error}") from error
@@ -115,6 +117,17 @@ class _FileWeights:
         assert adapters.start is not None
         self.layout, self._source, self._adapter = layout, source, adapters.start
         self._keys = adapters.factors | source.replaced_by_adapter(layout)
+
+    def check_finite(self, skeleton: torch.nn.Module) -> None:
+        """A pass of its own, since an export copies some of the base's tensors without reading them through this."""
+        # Buffers are left out, since a mask may hold infinities.
+        buffers = {name for name, _ in skeleton.named_buffers(remove_duplicate=False)}
+        for name in (name for name in self.layout.entries if name not in buffers):
+            parts = self.read(name, torch.float32) if name in self._keys else self._source.slices(name)
+            if not all(part.isfinite().all() for part in parts):
+                raise UsageError(
+                    f"the base has NaN or infinite values in {name}: download it again, or name another with --base"
+                )
 
     def read(self, name: str, dtype: torch.dtype) -> Iterator[torch.Tensor]:
         spec, done = self.layout.entries[name].spec, 0

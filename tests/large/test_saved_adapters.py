@@ -196,6 +196,16 @@ def test_damaged_and_missing_adapters_are_refused(saved):
     assert not list((saved / "merged").rglob("*.safetensors"))
 
 
+@pytest.mark.parametrize("name", ["model.layers.0.self_attn.q_proj.weight", "model.norm.weight"])
+def test_a_base_that_is_not_finite_is_not_merged(saved, name):
+    tensors = load_file(path := saved / "base/model.safetensors")
+    tensors[name].view(-1)[-1] = torch.nan
+    save_file(tensors, path, {"format": "pt"})
+    with pytest.raises(UsageError, match=f"the base has NaN or infinite values in {name}"):
+        merge_adapter(saved / "adapter", saved / "merged")
+    assert not list((saved / "merged").rglob("*.safetensors"))
+
+
 def test_a_tokenizer_without_its_vocabulary_never_replaces_the_bases(saved):
     for name in ("base", "adapter"):
         tokenizer().save_pretrained(saved / name)
