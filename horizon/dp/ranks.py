@@ -1,6 +1,13 @@
-"""What the trainer asks of its ranks, and the answers when there is only one."""
+"""What the trainer asks of its ranks, and the answers when there is only one.
+
+Note [Cores for launching]
+The engine's thread and a micro-batch's wake each other at every block. On a host that is nearly full, Linux often puts
+a woken thread behind one of the update's workers and not on the idle core, and the GPU waits with it. So the workers
+are kept off two processors, one for each of those threads. Memory bounds the update, which hardly misses them.
+"""
 
 import heapq
+import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeVar
@@ -23,6 +30,8 @@ from horizon.stream.transport import Transport
 
 T = TypeVar("T")
 
+_LAUNCHING_CORES, _LEAST_CORES_TO_SPARE = 2, 8
+
 
 class Placement(NamedTuple):
     """Where gradients and optimizer state live: the part of a plan that cannot change once the store exists."""
@@ -37,6 +46,13 @@ class Placement(NamedTuple):
 def optimizer_cores(cores: int, device: torch.device) -> int:
     """One core is left to launch kernels: if that thread waits for the scheduler, the GPU waits too."""
     return max(1, cores - (device.type == "cuda"))
+
+
+def _update_cpus(device: torch.device) -> list[int]:
+    """The processors that a lone rank's update stays on, or none for any. See Note [Cores for launching]."""
+    allowed = sorted(os.sched_getaffinity(0)) if device.type == "cuda" else []
+    # Under a container's quota, the processors beyond it are not this run's to keep busy.
+    return allowed[_LAUNCHING_CORES:] if _LEAST_CORES_TO_SPARE <= len(allowed) == usable_cores() else []
 
 
 class Ranks:
@@ -74,12 +90,14 @@ class Ranks:
         return Transport({"host": Gradients, "device": HeldGradients, "ring": InBackwardGradients}[placement.gradients])
 
     def new_optimizer(self, store: Store, device: torch.device, placement: Placement, seed: int) -> Optimizer:
-        cores = optimizer_cores(usable_cores(), device)
+        cpus = _update_cpus(device)
+        cores = len(cpus) or optimizer_cores(usable_cores(), device)
         if placement.gradients == "host":
-            return Optimizer(store, cores, seed)
+            return Optimizer(store, cores, seed, cpus=cpus)
         workers = cores + DISK_THREADS * bool(placement.disk_state_bytes)
         reader = DeviceGradientReader(device, gradient_chunk_bytes(store.layout), workers)
-        return {"device": Optimizer, "ring": OptimizerInBackward}[placement.gradients](store, cores, seed, reader)
+        kind = {"device": Optimizer, "ring": OptimizerInBackward}[placement.gradients]
+        return kind(store, cores, seed, reader, cpus=cpus)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in their order."""

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
@@ -37,12 +37,14 @@ class Optimizer(PendingUpdate):
         seed: int = 0,
         gradients: GradientReader | None = None,
         share: Iterable[tuple[Entry, int]] | None = None,
+        cpus: Collection[int] = (),
     ) -> None:
         """`seed` is for stochastic rounding. `gradients` says where to read them, by default in the store.
 
         If other ranks update the rest, `share` has the tensor and first element of each chunk that this one does.
+        Given `cpus`, the threads stay on those processors.
         """
-        self._store, self._queue = store, UpdateQueue(store.layout.units, cores)
+        self._store, self._queue = store, UpdateQueue(store.layout.units, cores, cpus)
         self._two_passes = False
         self._rules = {entry: rule_for(store, entry, seed) for entry in store.layout.trainable}
         self._chunks: dict[Entry, list[Chunk]] = {entry: [] for entry in self._rules}

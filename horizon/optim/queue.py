@@ -1,9 +1,11 @@
 """The threads of the CPU optimizer."""
 
+import functools
+import os
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from horizon.optim.chunks import Job
@@ -17,9 +19,10 @@ _UnitPass = tuple[int, bool]
 class UpdateQueue:
     """One update's jobs, taken in order by whichever worker is free, with a future for each pass over each unit."""
 
-    def __init__(self, units: Sequence[Unit], cores: int) -> None:
+    def __init__(self, units: Sequence[Unit], cores: int, cpus: Collection[int] = ()) -> None:
         self._units, self._cores = units, cores
-        self._pool = ThreadPoolExecutor(cores + DISK_THREADS, "horizon-update")
+        confine = functools.partial(os.sched_setaffinity, 0, cpus) if cpus else None
+        self._pool = ThreadPoolExecutor(cores + DISK_THREADS, "horizon-update", confine)
         self._lock = threading.Lock()
         self._jobs: deque[Job] = deque()
         self._disk_jobs: deque[Job] = deque()

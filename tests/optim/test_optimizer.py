@@ -1,3 +1,4 @@
+import os
 import re
 import threading
 from contextlib import closing
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from horizon.dp import ranks
 from horizon.optim import Hyperparameters, Optimizer, adamw, chunks
 from horizon.store import Layout, StepGradient, Store, TensorSpec, UnitCopy
 from tests.helpers import relative_error
@@ -194,3 +196,20 @@ def test_a_step_is_applied_only_if_its_gradient_is_finite(norm):
     assert applied == (norm == 1.0)
     assert set(store.steps.values()) == {int(applied)}
     assert torch.equal(store.weight_arena.bytes, before) != applied
+
+
+@pytest.mark.parametrize(
+    ("device", "allowed", "quota", "wanted"),
+    [("cuda", 16, 16, range(2, 16)), ("cuda", 64, 16, None), ("cuda", 4, 4, None), ("cpu", 16, 16, None)],
+)
+def test_the_workers_keep_off_the_cores_that_launch_kernels(monkeypatch, device, allowed, quota, wanted):
+    confined = {}
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(allowed)))
+    monkeypatch.setattr(os, "sched_setaffinity", lambda _, cpus: confined.update({threading.current_thread(): cpus}))
+    monkeypatch.setattr(ranks, "usable_cores", lambda: quota)
+    store, _ = filled_store(torch.float32)
+    with closing(ranks.Ranks().new_optimizer(store, torch.device(device), ranks.Placement(), 0)) as optimizer:
+        optimizer.submit(set(store.steps), 1.0, SETTINGS)
+        optimizer.wait()
+    assert threading.current_thread() not in confined
+    assert {tuple(cpus) for cpus in confined.values()} == ({tuple(wanted)} if wanted else set())
