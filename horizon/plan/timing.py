@@ -106,15 +106,18 @@ class TimeModel:
 
     def update_seconds(self, plan: Plan, on_device: OnDevice = _NOTHING) -> tuple[float, float]:
         """Until the CPU optimizer has written the weights that forward waits for, and until it has finished."""
-        machine = self._hardware
-        whole = self._layout.state_elements / self.updates_per_second / (_BESIDE_TRANSFERS if machine.on_gpu else 1)
-        whole = max(whole, 2 * plan.disk_state_bytes / machine.disk_bytes_per_second)
+        whole = self._whole_update_seconds(plan)
         later, spared = (
             whole * sum(unit.gradient_bytes for unit in units) / max(self._layout.gradient_bytes, 1)
             for units in (on_device.ahead, on_device.kept)
         )
         first = (whole - later - spared) * (_FIRST_PASS_SHARE if plan.two_passes else 1)
         return first, first * (1 + plan.two_passes) + later * _AHEAD_FACTOR
+
+    def _whole_update_seconds(self, plan: Plan) -> float:
+        machine = self._hardware
+        seconds = self._layout.state_elements / self.updates_per_second / (_BESIDE_TRANSFERS if machine.on_gpu else 1)
+        return max(seconds, 2 * plan.disk_state_bytes / machine.disk_bytes_per_second)
 
     def wave(
         self, plan: Plan, shape: WaveShape, policies: Sequence[Policy], on_device: OnDevice, mix: Mix | None
@@ -187,8 +190,13 @@ class TimeModel:
         return (flops + _SCAN_FLOPS * cost.state) / machine.attention_flops
 
     def update_wait(self, plan: Plan, forward_seconds: float, on_device: OnDevice = _NOTHING) -> float:
-        """Forward cannot start before the embedding is updated, nor end before the last block is."""
-        update = self.update_seconds(plan, on_device)[0]
-        embedding = update * self._layout.units[1].gradient_bytes / max(self._layout.gradient_bytes, 1)
+        """Forward cannot start before the embedding is updated, nor end before the last block and the head are."""
+        update, share = self.update_seconds(plan, on_device)[0], 1 / max(self._layout.gradient_bytes, 1)
+        embedding = self._layout.units[1]
+        at_start = 0.0 if on_device.ahead or on_device.kept else update * embedding.gradient_bytes * share
+        at_end = update - forward_seconds
+        if embedding in on_device.ahead and embedding.name == self._costs.head_unit:
+            # What the device computed ahead serves only the first visit, so a tied head waits for the CPU.
+            at_end += self._whole_update_seconds(plan) * embedding.gradient_bytes * share
         on_slow_steps = _SLOW_STEPS * (_SLOW_FACTOR * update - forward_seconds) * self._hardware.on_gpu
-        return max(0.0 if on_device.ahead or on_device.kept else embedding, update - forward_seconds, on_slow_steps)
+        return max(at_start, at_end, on_slow_steps)

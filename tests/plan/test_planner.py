@@ -49,6 +49,18 @@ def test_the_gpu_updates_more_units_ahead_where_cores_are_few():
     assert not choose_plan(planner_of(config, 76, master_weights=False), workload).ahead_units
 
 
+def test_a_tied_head_waits_for_the_cpu_although_its_embedding_was_updated_ahead():
+    def wait_seconds(tied):
+        config = model_config("qwen3-4b", layers=8)
+        config.tie_word_embeddings = tied
+        planner = planner_of(config, 76)
+        plan, ahead = choose_plan(planner, Workload(4096, 2048)), OnDevice(ahead=planner.layout.units[1:3])
+        plan = dataclasses.replace(plan, two_passes=False)
+        return planner.time.update_wait(plan, 0, ahead) / planner.time.update_seconds(plan, ahead)[0]
+
+    assert wait_seconds(tied=True) > wait_seconds(tied=False) == 1
+
+
 def test_the_update_takes_two_passes_only_where_backward_hides_the_second():
     planner = planner_of(model_config("qwen3-4b"), 12)
     assert [choose_plan(planner, Workload(tokens, 2048)).two_passes for tokens in (4096, 65536)] == [False, True]
