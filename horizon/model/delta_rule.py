@@ -45,6 +45,9 @@ def delta_rule(
     query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor, bounds: Tensor, chunks: Tensor
 ) -> Tensor:
     """On [1, tokens, heads, ...]. `chunks` has each chunk's document and its number there."""
+    # Some releases of transformers repeat grouped heads and some do not. fla compiles other kernels for each form.
+    if (repeats := value.shape[2] // key.shape[2]) > 1:
+        query, key = (each.repeat_interleave(repeats, 2) for each in (query, key))
     operands = (tensor.contiguous() for tensor in (query, key, value, decay.float(), beta))
     return scan(*operands, bounds, chunks)[0]
 
