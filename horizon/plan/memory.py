@@ -235,6 +235,13 @@ class MemoryModel:
         totals = itertools.accumulate(unit.weight_bytes for unit in units)
         return frozenset(unit.name for unit, total in zip(units, totals, strict=True) if total <= spare_bytes)
 
+    def cache_bytes(self, cached: Collection[str], ahead: Collection[Unit]) -> int:
+        """What cached units add to `device_bytes`, which has two slots and the blocks that are updated `ahead`."""
+        counted = set(ahead).difference(self.tables)
+        added_bytes = sum(unit.weight_bytes for name in cached if (unit := self.units[name]) not in counted)
+        no_slots = all(block.name in cached for block in self.costs.blocks)
+        return max(0, added_bytes - no_slots * 2 * self._block_weights)
+
     def _logits_bytes(self, plan: Plan, shape: WaveShape) -> int:
         logits = min(plan.head_tokens, shape.batch_tokens) * self.costs.vocabulary * (2 * self.element_bytes)
         if self._teacher:  # Its states for the batch, its logits, and the divergence's terms in fp32.

@@ -288,7 +288,8 @@ class Planner:
         """On the device, with the weights that spare memory caches."""
         needed_bytes = self.estimate(plan, workload).device_bytes
         cached = self.memory.cached_units(plan.usable_bytes - needed_bytes, self.memory.kept_of(plan))
-        peak_bytes = needed_bytes + sum(self.memory.units[name].weight_bytes for name in cached)
+        one_wave = plan.first_wave_tokens >= workload.high_step
+        peak_bytes = needed_bytes + self.memory.cache_bytes(cached, self.memory.ahead_of(plan) if one_wave else ())
         if not self.teacher:
             return peak_bytes
         held_bytes = self._held_bytes(plan)

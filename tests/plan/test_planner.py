@@ -139,6 +139,18 @@ def test_the_memory_formula_bounds_steps_with_kept_units(waves, hold):
     assert plan.kept_units == 9 and 0.85 < memory.peak_bytes / planner.estimate(plan, workload).device_bytes < 1
 
 
+@pytest.mark.parametrize("ahead_units", [0, 3, 5])
+def test_the_predicted_peak_counts_cached_weights_once(ahead_units):
+    model = tiny_model("qwen3", hidden_size=256, intermediate_size=1024, head_dim=16, num_hidden_layers=4)
+    batches, workload = [batch_of(random_rows(1, 0, 16, 16))], Workload(16, 16, 16)
+    with rig_of(model, bf16=True, offload={"synchronous": True}) as rig:
+        planner = Planner(rig.blueprint, Hardware(GIB, 8 * GIB, 2, on_gpu=False))
+        plan = dataclasses.replace(choose_plan(planner, workload), ahead_units=ahead_units)
+        with PeakMemory() as memory:
+            rig.step(planner.schedule(plan, batches), 1.0, train=True)
+    assert 0.82 < memory.peak_bytes / planner.peak_bytes(plan, workload) < 1
+
+
 def test_no_update_is_split_for_a_step_that_waits_for_all_of_it():
     args = TrainingArguments(stage="grpo", bf16=True, torch_compile=True)
     planner = Planner(Blueprint(model_config("qwen3-4b", layers=8), args), Hardware(76 * GIB, 2000 * GIB, 8))
