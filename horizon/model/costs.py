@@ -93,6 +93,8 @@ class ModelCosts:
     """Whether a block can keep some operators' outputs and recompute the others, unless it is compiled in parts."""
     hooked: bool
     """Whether transformers collects router logits from the blocks, so that each is compiled in parts."""
+    per_layer_width: int
+    """Of the tables beside the input embedding, from whose rows each block gets an input of its own."""
 
     def selective(self, fused: bool) -> bool:
         return self.separable and not (fused and self.hooked)
@@ -136,6 +138,7 @@ def model_costs(model: PreTrainedModel) -> ModelCosts:
         for site in sites
         if site.kind == "block"
     ]
+    tables: list[Any] = [site.module for site in sites if site.kind == "embedding"]
     eager = config._attn_implementation.endswith("eager")
     # Attention's output can be kept only if one fused operator gives it. For dropout, see `Kernels.call_block`.
     flat_kernel, random = suits_kernels(model), is_random(model.config) or has_dropout(model)
@@ -153,6 +156,7 @@ def model_costs(model: PreTrainedModel) -> ModelCosts:
         frozen_head=not head.module.weight.requires_grad,
         separable=separable,
         hooked=has_router_loss(model.config),
+        per_layer_width=sum(table.embedding_dim for table in tables if table is not model.get_input_embeddings()),
     )
 
 

@@ -22,6 +22,8 @@ _BACKWARD_FACTOR = 0.55
 """A block's backward makes temporaries of this size, relative to what its forward saved."""
 _ATTENTION_BACKWARD_FACTOR = 6.5
 """Relative to attention's output: its gradient, the queries' also in fp32, and the keys' and values' for every head."""
+_PER_LAYER_NORM_BYTES = 8
+"""For each element of the per-layer inputs, their norm saves two fp32 copies until the first block's backward ends."""
 _WORKSPACE_BYTES = 192 << 20
 AHEAD_STATE_BYTES = 10
 """What is uploaded for each parameter that is updated ahead."""
@@ -199,7 +201,9 @@ class MemoryModel:
         ]
         if plan.kept_units:
             peaks = [peak + more for peak, more in zip(peaks, self._kept_gradients_bytes(plan, shape), strict=True)]
-        peak = max(self._fixed + max(peaks), self._during_teacher(plan, shape))
+        # With their gradient.
+        per_layer_inputs = shape.tokens * self.costs.per_layer_width * (2 * self.element_bytes + _PER_LAYER_NORM_BYTES)
+        peak = max(self._fixed + per_layer_inputs + max(peaks), self._during_teacher(plan, shape))
         return int(self.copies_bytes[plan.kept_units] + peak)
 
     def _during_teacher(self, plan: Plan, shape: WaveShape) -> int:
@@ -226,6 +230,7 @@ class MemoryModel:
         """The peak of a wave without gradients. A block then frees about half of what it would save, as it goes."""
         working = max((self.kept_bytes(block, shape) for block in self.costs.blocks), default=0) / 2
         activations = 3 * self._input_bytes(shape) + max(working * shape.batch_tokens, self._logits_bytes(plan, shape))
+        activations += shape.tokens * self.costs.per_layer_width * self.element_bytes
         return int(self._fixed + self._table_weights + 2 * self._block_weights + activations)
 
     def cached_units(self, spare_bytes: int, kept: Collection[Unit] = ()) -> frozenset[str]:

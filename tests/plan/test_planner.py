@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from transformers import AutoModelForCausalLM
 
 from benchmarks.shapes import model_config
 from horizon import Trainer, TrainingArguments, UsageError, cli
@@ -149,6 +150,20 @@ def test_the_predicted_peak_counts_cached_weights_once(ahead_units):
         with PeakMemory() as memory:
             rig.step(planner.schedule(plan, batches), 1.0, train=True)
     assert 0.82 < memory.peak_bytes / planner.peak_bytes(plan, workload) < 1
+
+
+def test_the_memory_formula_counts_per_layer_inputs():
+    config, tokens = tiny_config("gemma4_text", hidden_size_per_layer_input=512), 4096
+    planner, ids = planner_of(config, 76), torch.zeros(1, tokens, dtype=torch.long)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).model
+    embedded = model.embed_tokens(ids)
+    with PeakMemory() as memory:
+        inputs = model.project_per_layer_inputs(embedded, model.get_per_layer_inputs(ids, embedded))
+    held_bytes = sum(storage.nbytes() for storage in memory.alive) + inputs.nbytes  # and their gradient
+    plan, shape = choose_plan(planner, Workload(tokens, 64)), WaveShape(tokens, 64, 64)
+    predicted_bytes = planner.memory.device_bytes(plan, shape, ["recompute"] * config.num_hidden_layers)
+    without_tokens = planner.memory.device_bytes(plan, WaveShape(64, 64, 64), ["recompute"] * config.num_hidden_layers)
+    assert 0.9 < held_bytes / (predicted_bytes - without_tokens) < 1.1
 
 
 def test_no_update_is_split_for_a_step_that_waits_for_all_of_it():
