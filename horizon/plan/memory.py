@@ -22,8 +22,8 @@ _BACKWARD_FACTOR = 0.55
 """A block's backward makes temporaries of this size, relative to what its forward saved."""
 _ATTENTION_BACKWARD_FACTOR = 6.5
 """Relative to attention's output: its gradient, the queries' also in fp32, and the keys' and values' for every head."""
-_PER_LAYER_NORM_BYTES = 8
-"""For each element of the per-layer inputs, their norm saves two fp32 copies until the first block's backward ends."""
+_UNFUSED_NORM_BYTES = 8
+"""For each element, an uncompiled norm saves two fp32 copies, where a compiled one saves its input."""
 _WORKSPACE_BYTES = 192 << 20
 AHEAD_STATE_BYTES = 10
 """What is uploaded for each parameter that is updated ahead."""
@@ -201,10 +201,14 @@ class MemoryModel:
         ]
         if plan.kept_units:
             peaks = [peak + more for peak, more in zip(peaks, self._kept_gradients_bytes(plan, shape), strict=True)]
-        # With their gradient.
-        per_layer_inputs = shape.tokens * self.costs.per_layer_width * (2 * self.element_bytes + _PER_LAYER_NORM_BYTES)
-        peak = max(self._fixed + per_layer_inputs + max(peaks), self._during_teacher(plan, shape))
+        peak = max(self._fixed + self._per_layer_bytes(shape) + max(peaks), self._during_teacher(plan, shape))
         return int(self.copies_bytes[plan.kept_units] + peak)
+
+    def _per_layer_bytes(self, shape: WaveShape) -> int:
+        """The per-layer inputs, what their norm saves, their gradient, and one block's full-sized term of that."""
+        norm_bytes = self.element_bytes if self.fused else _UNFUSED_NORM_BYTES
+        column_bytes = shape.tokens * (2 * self.element_bytes + norm_bytes) + shape.batch_tokens * self.element_bytes
+        return self.costs.per_layer_width * column_bytes
 
     def _during_teacher(self, plan: Plan, shape: WaveShape) -> int:
         """Its pass, in waves of one of the student's batches, beside the weights that were updated ahead."""

@@ -155,6 +155,7 @@ def test_the_predicted_peak_counts_cached_weights_once(ahead_units):
 def test_the_memory_formula_counts_per_layer_inputs():
     config, tokens = tiny_config("gemma4_text", hidden_size_per_layer_input=512), 4096
     planner, ids = planner_of(config, 76), torch.zeros(1, tokens, dtype=torch.long)
+    planner = Planner(planner.blueprint, planner.hardware, compiled=False)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).model
     embedded = model.embed_tokens(ids)
     with PeakMemory() as memory:
