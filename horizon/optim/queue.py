@@ -7,6 +7,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 
 from horizon.optim.chunks import Job
 from horizon.store import Unit
@@ -16,12 +17,18 @@ _UnitPass = tuple[int, bool]
 """A unit's index, and whether this is the pass that writes only its moments."""
 
 
+def _confine(cpus: Collection[int]) -> None:
+    """A sandbox may refuse, which costs only speed. If this raised, the pool would drop its jobs without a word."""
+    with suppress(OSError):
+        os.sched_setaffinity(0, cpus)
+
+
 class UpdateQueue:
     """One update's jobs, taken in order by whichever worker is free, with a future for each pass over each unit."""
 
     def __init__(self, units: Sequence[Unit], cores: int, cpus: Collection[int] = ()) -> None:
         self._units, self._cores = units, cores
-        confine = functools.partial(os.sched_setaffinity, 0, cpus) if cpus else None
+        confine = functools.partial(_confine, cpus) if cpus else None
         self._pool = ThreadPoolExecutor(cores + DISK_THREADS, "horizon-update", confine)
         self._lock = threading.Lock()
         self._jobs: deque[Job] = deque()

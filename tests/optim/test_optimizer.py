@@ -213,3 +213,16 @@ def test_the_workers_keep_off_the_cores_that_launch_kernels(monkeypatch, device,
         optimizer.wait()
     assert threading.current_thread() not in confined
     assert {tuple(cpus) for cpus in confined.values()} == ({tuple(wanted)} if wanted else set())
+
+
+def test_the_update_goes_on_where_workers_cannot_be_confined(monkeypatch):
+    def refuse(pid, cpus):
+        raise PermissionError
+
+    monkeypatch.setattr(os, "sched_setaffinity", refuse)
+    store, _ = filled_store(torch.float32)
+    before = store.weight_arena.bytes.clone()
+    with closing(Optimizer(store, 2, cpus=[0])) as optimizer:
+        optimizer.submit(set(store.steps), 1.0, SETTINGS)
+        optimizer.wait()
+    assert not torch.equal(store.weight_arena.bytes, before)
