@@ -43,5 +43,10 @@ class Batch:
         return self.labels.numel()
 
     @property
+    def text_only(self) -> bool:
+        """Whether every input has one value for each token, so that none is for a vision or audio tower."""
+        return all(torch.is_tensor(each) and each.shape[-2:] == self.labels.shape for each in self.inputs.values())
+
+    @property
     def targets(self) -> int:
         return int((self.labels != IGNORED).sum())

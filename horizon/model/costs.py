@@ -142,7 +142,7 @@ def model_costs(model: PreTrainedModel) -> ModelCosts:
     eager = config._attn_implementation.endswith("eager")
     # Attention's output can be kept only if one fused operator gives it. For dropout, see `Kernels.call_block`.
     flat_kernel, random = suits_kernels(model), is_random(model.config) or has_dropout(model)
-    separable = all(block.whole for block in blocks) and (flat_kernel or not eager) and not random
+    separable = all(block.whole or block.in_tower for block in blocks) and (flat_kernel or not eager) and not random
     return ModelCosts(
         blocks=tuple(blocks),
         hidden=hidden,

@@ -48,15 +48,21 @@ class WaveShape:
     """Of a real wave, whose micro-batches may be uneven."""
     flat: bool = False
     """Whether all of its micro-batches are."""
+    text_only: bool = False
 
     @staticmethod
     def of(batches: Sequence[Batch], *, first: bool = True, last: bool = True) -> "WaveShape":
         sizes, longest = [batch.padded_tokens for batch in batches], max(max(batch.lengths) for batch in batches)
-        return WaveShape(sum(sizes), max(sizes), longest, first, last, len(batches), all(b.flat for b in batches))
+        flat, text_only = all(batch.flat for batch in batches), all(batch.text_only for batch in batches)
+        return WaveShape(sum(sizes), max(sizes), longest, first, last, len(batches), flat, text_only)
 
     @staticmethod
     def planned(workload: Workload, tokens: int, batch_tokens: int) -> "WaveShape":
-        return WaveShape(tokens, min(batch_tokens, tokens), workload.row_tokens, flat=workload.flat)
+        sizes = tokens, min(batch_tokens, tokens), workload.row_tokens
+        return WaveShape(*sizes, flat=workload.flat, text_only=workload.text_only)
+
+    def visits(self, block: BlockCost) -> bool:
+        return not (self.text_only and block.in_tower)
 
     @property
     def batches(self) -> int:
@@ -171,6 +177,8 @@ class MemoryModel:
 
     def kept_bytes(self, block: BlockCost, shape: WaveShape, *, tiled: bool = False) -> float:
         """For each token, with everything kept."""
+        if not shape.visits(block):
+            return 0
         scan_share = 1 if not self._has_kernels else 0 if self.fused else _UNFUSED_SCAN_SHARE
         elements = block.kept - tiled * block.kept_in_mlp + scan_share * block.kept_by_plain_scan
         eager = self.costs.eager_attention and not (shape.flat and self._has_kernels and self.costs.flat_kernel)
@@ -180,13 +188,14 @@ class MemoryModel:
 
     def saved_bytes(self, block: BlockCost, policy: Policy, shape: WaveShape) -> float:
         """For each token, from the block's forward to its backward."""
-        if policy == "keep":
+        if policy == "keep" or not shape.visits(block):
             return self.kept_bytes(block, shape)
         elements = (policy != "host") * self.costs.hidden + (policy == "products") * block.products
         return (elements + block.attention.saved * (policy in ("attention", "products"))) * self.element_bytes
 
     def stash_bytes(self, policies: Sequence[Policy], shape: WaveShape) -> int:
-        return policies.count("host") * self._input_bytes(shape)
+        pairs = zip(self.costs.blocks, policies, strict=True)
+        return sum(policy == "host" and shape.visits(block) for block, policy in pairs) * self._input_bytes(shape)
 
     def device_bytes(self, plan: Plan, shape: WaveShape, policies: Sequence[Policy]) -> int:
         """The largest of the wave's peaks: at the head, in each block's backward, and at either embedding."""

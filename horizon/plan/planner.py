@@ -93,7 +93,8 @@ class Planner:
         self.time = TimeModel(costs, layout, hardware, element_bytes, fp8=fp8, fused=fused)
         # Only compiled code is sure not to overwrite a matmul's output. With adapters they can outweigh all the rest.
         empty, memory = WaveShape(0, 0, 0), self.memory
-        lighter = all(memory.saved_bytes(b, "products", empty) < memory.kept_bytes(b, empty) for b in costs.blocks)
+        text_blocks = (block for block in costs.blocks if not block.in_tower)
+        lighter = all(memory.saved_bytes(b, "products", empty) < memory.kept_bytes(b, empty) for b in text_blocks)
         possible = {"attention": costs.selective(fused), "products": costs.selective(fused) and fused and lighter}
         automatic = [policy for policy in _LADDER if possible.get(policy, True)]
         self._ladder = automatic if activations == "auto" else [policy for policy in _LADDER if policy == activations]

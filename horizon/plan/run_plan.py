@@ -62,7 +62,8 @@ class RunPlan:
             # Its micro-batches and waves stay, and so does its rounding.
             plan = replace(plan, ahead_units=0, kept_units=0, two_passes=False, policies=(), frozen_first=False)
             plan = self.planner.with_best_update(plan, self.workload, [plan], pinned=self.current.updates_on_device)
-        same = workload | {"flat": self.workload.flat} == json.loads(json.dumps(asdict(self.workload)))
+        workload |= {"flat": self.workload.flat, "text_only": self.workload.text_only}
+        same = workload == json.loads(json.dumps(asdict(self.workload)))
         same &= recorded.get("compiled", self.planner.fused) == self.planner.fused
         if same and self.planner.allows(plan, self.workload):
             self.current = plan

@@ -61,6 +61,7 @@ def workload_of(args: TrainingArguments, batching: Batching, rows: Rows | RowStr
         longest = padded_width(longest)
     bound = workload_for(args, longest, batch_size, kept=batching.micro_batches != "dissolve")
     bound = replace(bound, flat=batching.always_flat, joins_batches=batching.micro_batches == "join")
+    bound = replace(bound, text_only=batching.data.collator is None and not batching.data.has_images)
     if not lengths.min() or (known and _common_length(args, rows)):
         return bound
     padded = batching.micro_batches == "keep" and not batching.flat

@@ -133,6 +133,8 @@ class TimeModel:
         kept_bytes = shape.last * _KEPT_KERNEL_BYTES * sum(unit.state_elements for unit in on_device.kept)
         compute += kept_bytes / machine.memory_bytes_per_second
         for block, policy in zip(costs.blocks, policies, strict=True):
+            if not shape.visits(block):
+                continue
             unit = self._units[block.name]
             attention = shape.tokens * self._attention_seconds(block.attention, shape, mix)
             slowdown = self._unfused if block.whole else _UNCOMPILED_SLOWDOWN

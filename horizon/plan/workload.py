@@ -41,6 +41,8 @@ class Workload:
     """Whether the micro-batches that must be kept whole may still share a larger batch."""
     flat: bool = False
     """Whether every batch is flat, so that attention needs no scores for all pairs of tokens."""
+    text_only: bool = False
+    """Whether no row is known or likely to reach a vision or audio tower."""
 
     @property
     def usual_steps(self) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.shapes import model_config
 from horizon import Trainer, TrainingArguments, UsageError, cli
@@ -165,6 +165,24 @@ def test_the_memory_formula_counts_per_layer_inputs():
     predicted_bytes = planner.memory.device_bytes(plan, shape, ["recompute"] * config.num_hidden_layers)
     without_tokens = planner.memory.device_bytes(plan, WaveShape(64, 64, 64), ["recompute"] * config.num_hidden_layers)
     assert 0.9 < held_bytes / (predicted_bytes - without_tokens) < 1.1
+
+
+def test_towers_cost_text_rows_no_time_and_no_policy():
+    text = model_config("gemma4", layers=12)
+    published = AutoConfig.for_model("gemma4", text_config=text.to_dict(), vision_config={}, audio_config={})
+    workload = Workload(131072, 2048, flat=True, text_only=True)
+    alone, with_towers = (planner_of(config, 76) for config in (text, published))
+    plan = dataclasses.replace(choose_plan(alone, workload), ahead_units=0)
+    assert "products" in plan.policies and with_towers.allows(plan, workload)
+    seconds = with_towers.estimate(plan, workload).time.compute
+    assert seconds == pytest.approx(alone.estimate(plan, workload).time.compute, rel=0.02)
+    assert with_towers.estimate(plan, dataclasses.replace(workload, text_only=False)).time.compute > 1.2 * seconds
+
+
+def test_a_wave_with_an_image_is_planned_with_the_tower():
+    text = batch_of(random_rows(2, 0, 8, 16))
+    image = dataclasses.replace(text, inputs=text.inputs | {"pixel_values": torch.zeros(1, 3, 8, 8)})
+    assert WaveShape.of([text]).text_only and not WaveShape.of([text, image]).text_only
 
 
 def test_no_update_is_split_for_a_step_that_waits_for_all_of_it():
