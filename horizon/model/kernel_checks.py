@@ -20,7 +20,7 @@ from transformers import PreTrainedModel
 from horizon.errors import first_paragraph
 from horizon.model import attention, delta_rule, scans
 from horizon.model.tiled_attention import MAX_HEAD_SIZE, Scoring, plain_attention, tiled_attention
-from horizon.store.machine import can_compile, remembered
+from horizon.store.machine import can_compile, missing_build_tool, remembered
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +42,8 @@ class Check:
     """Runs it, and gives the largest relative error of its output and gradients."""
 
     def fault(self) -> str | None:
+        if tool := missing_build_tool():
+            return f"it cannot be built with no {tool}"
         try:
             with torch.enable_grad():
                 error = self.error()
@@ -54,7 +56,7 @@ class Check:
 
 def checks_for(model: PreTrainedModel, device: torch.device) -> Iterator[Check]:
     """Of the Triton kernels that this model would run."""
-    return _checks(model, device) if attention.kernels_run(device, model.dtype) and can_compile() else iter(())
+    return _checks(model, device) if attention.kernels_run(device, model.dtype) else iter(())
 
 
 def needed_kernels(model: PreTrainedModel) -> set[str]:
@@ -73,7 +75,7 @@ def trusted_kernels(model: PreTrainedModel, device: torch.device) -> frozenset[s
     """The kinds whose checks all pass. Of any other, this says that a slower path is taken."""
     passed: dict[str, bool] = {}
     for check in checks_for(model, device):
-        key = [check.kind, check.sizes, torch.cuda.get_device_name(device), _versions()]
+        key = [check.kind, check.sizes, torch.cuda.get_device_name(device), _versions(), can_compile()]
         if fault := remembered("kernel", key, check.fault, worth_keeping=lambda fault: fault is None):
             logger.warning(
                 "The kernel for %s is not used, because on this GPU with Triton %s %s. Plain PyTorch takes its place, "

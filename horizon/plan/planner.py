@@ -65,7 +65,9 @@ class Planner:
     ) -> None:
         """`gpu_state` overrides the setting of that name, to see what it would gain."""
         self.blueprint, self.hardware, self.fused = blueprint, hardware, blueprint.fused and compiled
-        self.costs, self.layout = costs, layout = blueprint.costs, blueprint.layout
+        # The plain code that stands in for a kernel leaves the compiled graph, and its block is then recomputed whole.
+        costs = replace(blueprint.costs, separable=False) if self.fused and blueprint.lacks_kernels else blueprint.costs
+        self.costs, self.layout = costs, (layout := blueprint.layout)
         self.clips = bool(blueprint.args.max_grad_norm)
         self.storage = Storage(layout, hardware, clips=self.clips)
         samples = sampled_share(blueprint.args) == 1

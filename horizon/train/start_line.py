@@ -8,6 +8,7 @@ import transformers
 from horizon.config.versions import installed
 from horizon.model.attention import all_heads, kernels_run, suits_kernels
 from horizon.model.blueprint import Blueprint
+from horizon.model.kernel_checks import ATTENTION
 from horizon.store.machine import usable_cores
 
 logger = logging.getLogger(__name__)
@@ -22,7 +23,9 @@ def log_start_line(blueprint: Blueprint, *, compiled: bool, flat: bool) -> None:
     where = f"the {torch.cuda.get_device_name(device)} ({device})" if blueprint.on_gpu else "the CPU"
     attention = model.config.get_text_config()._attn_implementation.removeprefix("horizon_")
     if flat and kernels_run(device, model.dtype) and suits_kernels(model):
-        attention = "tiled" if any(heads.needs_tiles for heads in all_heads(model)) else "variable-length flash"
+        attention = "variable-length flash"
+        if any(heads.needs_tiles for heads in all_heads(model)):
+            attention = "tiled" if ATTENTION in blueprint.trusted_kernels else "plain"
     logger.info(
         "Computing on %s in %s, with %s kernels and %s attention. Host cores: %d. "
         "Horizon %s, torch %s, transformers %s.",

@@ -42,9 +42,9 @@ def test_packed_text_beside_padded_images():
     assert_same_step(engine_step(config, model, [images, flat(SECOND)]), plain_step(model, [images, padded(SECOND)]))
 
 
-@pytest.mark.parametrize(("model_type", "leaks"), [("llama", False), ("gemma2", False), ("lfm2", True)])
-def test_a_change_to_one_packed_row_leaves_the_next_as_it_was(model_type, leaks):
-    config = tiny_config(model_type)
+@pytest.mark.parametrize("model_type", ["llama", "gemma2", "gemma3_text", "gemma4_text", "qwen3_5_text", "lfm2"])
+def test_a_change_to_one_packed_row_leaves_the_next_as_it_was(model_type):
+    config, leaks = tiny_config(model_type), model_type == "lfm2"
     (a, b), other = FIRST, FIRST[0].flip(0)
     with rig_of(config, plain_model(config)) as rig:
         result = rig.step(Schedule([Wave([flat([a, b]), flat([other, b])])]), 1.0, train=False)

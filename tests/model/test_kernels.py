@@ -15,6 +15,7 @@ from horizon.model.experts import grouped_linear, sort_by_expert
 from horizon.model.tiled_attention import plain_attention
 from horizon.plan import Hardware, Planner
 from horizon.plan.memory import WaveShape
+from horizon.train import start_line
 from horizon.verify import gate
 from tests.helpers import tiny_config
 
@@ -130,6 +131,24 @@ def test_a_run_without_its_kernel_is_planned_with_the_scores(attention_kernel):
     without = kept_bytes()
     attention_kernel.factor = 1
     assert without > kept_bytes() + 4096 * 4
+
+
+def test_a_run_without_its_kernel_says_so_and_plans_no_selective_policy(attention_kernel, monkeypatch, caplog):
+    monkeypatch.setattr(start_line, "kernels_run", lambda device, dtype: True)
+    caplog.set_level("INFO")
+    for attention_kernel.factor, name in ((2, "plain"), (1, "tiled")):
+        config = tiny_config("gpt_oss", output_router_logits=False)
+        blueprint = Blueprint(config, TrainingArguments(use_cpu=True, bf16=True, torch_compile=True))
+        blueprint.on_gpu = True
+        start_line.log_start_line(blueprint, compiled=True, flat=True)
+        assert f"and {name} attention" in caplog.messages[-1]
+        assert Planner(blueprint, Hardware(80 << 30, 80 << 30, 16)).costs.selective(True) == (name == "tiled")
+
+
+def test_a_kernel_that_passed_before_is_left_out_without_a_compiler(attention_kernel, monkeypatch, caplog):
+    assert trusted("gpt_oss")
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert not trusted("gpt_oss") and "cannot be built with no C compiler" in caplog.text
 
 
 def test_a_kernel_that_cannot_run_is_left_out(attention_kernel, caplog):
