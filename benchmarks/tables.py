@@ -9,6 +9,7 @@ import itertools
 import json
 import re
 import statistics
+import string
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,7 @@ SYSTEMS = {
 }
 HEADLINE = "qwen3-4b", MIXED_STEP_TOKENS, "mixed"
 """The model, the tokens a step and the workload of the README's chart and ratios."""
+_MODELS = {"olmoe-7b": "OLMoE-7B", "gpt-oss-20b": "gpt-oss-20b", "gemma3-4b": "Gemma 3 4B", "gemma4": "Gemma 4"}
 _MEMORY = ["GPU GiB", "Host GiB", "Host bytes a parameter"]
 
 Row = dict[str, Any]
@@ -112,12 +114,28 @@ def gpu_state() -> Table:
 
 
 def models() -> Table:
-    yield ["Model", "Tokens a step", "System", "Tokens/s", "MFU without attention", "The blocks' TFLOP/s", *_MEMORY[:2]]
-    for model in dict.fromkeys(row["model"] for row in results("models")):
-        for row in _beside_horizon(row for row in results("models") if row["model"] == model).values():
-            blocks = f"{row['block_tflops']:.0f}" if "block_tflops" in row else ""
-            figures = _rate(row), f"{row['matmul_mfu']:.1%}", blocks
-            yield [_model(row), f"{row['tokens_per_step']:,}", _system(row), *figures, *_memory(row)[:2]]
+    """A line for each shape and host, since only rows from one host compare."""
+    speed = ["Tokens/s", "MFU without attention", "The blocks' TFLOP/s", "Against all on the GPU", "On mixed rows"]
+    yield ["Model", "Tokens a step", "Host", *speed, "GPU GiB"]
+    rows = {(row["model"], row["run"], row["system"], row["workload"]): row for row in results("models")}
+    hosts = list(dict.fromkeys(run for _, run, _, _ in rows))
+    for model, run in itertools.product(dict.fromkeys(model for model, _, _, _ in rows), hosts):
+        if ours := rows.get((model, run, "horizon", "reference")):
+            resident, unequal = (
+                rows.get((model, run, "resident", "reference")),
+                rows.get((model, run, "horizon", "mixed")),
+            )
+            blocks = f"{ours['block_tflops']:.0f}" if "block_tflops" in ours else ""
+            ratios = _ratio(ours, resident) if resident else "", _ratio(unequal, ours) if unequal else ""
+            figures = _rate(ours), f"{ours['matmul_mfu']:.1%}", blocks, *ratios, f"{ours['gpu_peak_gib']:.1f}"
+            yield [_model(ours), f"{ours['tokens_per_step']:,}", string.ascii_uppercase[hosts.index(run)], *figures]
+
+
+def models_on_long_rows() -> Table:
+    yield ["Model", "Tokens in the row", "GPU GiB"]
+    for row in results("models"):
+        if row["system"] == "horizon-40gib":
+            yield [_model(row), f"{row['row_length']:,}", f"{row['gpu_peak_gib']:.1f}"]
 
 
 def sweep() -> Table:
@@ -205,8 +223,8 @@ def _system(row: Row) -> str:
 
 
 def _model(row: Row) -> str:
-    name = re.sub(r"-(layers|hidden).*", "", row["model"]).capitalize().replace("Olmoe", "OLMoE")
-    name = re.sub(r"-a?[\d.]+b", lambda size: size[0].upper(), name)
+    name = re.sub(r"-(layers|hidden).*", "", row["model"])
+    name = _MODELS.get(name) or re.sub(r"-a?[\d.]+b", lambda size: size[0].upper(), name.capitalize())
     return ", ".join(filter(None, [name, _shape(row)]))
 
 

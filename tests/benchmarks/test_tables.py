@@ -43,6 +43,18 @@ def test_mixed_rows_stand_beside_equal_rows_and_the_peers_that_timed_the_same_st
     ]
 
 
+def test_a_shape_is_compared_only_with_rows_from_its_own_host(monkeypatch):
+    equal = {"workload": "reference", "matmul_mfu": 0.4}
+    rows = [
+        measured("horizon", 100, **equal),
+        measured("resident", 80, **equal),
+        measured("horizon", 200, run="b", **equal),
+        measured("horizon", 180, run="b"),
+    ]
+    monkeypatch.setattr(tables, "results", lambda name: rows)
+    assert [[line[2], *line[6:8]] for line in tables.models()][1:] == [["A", "1.25", ""], ["B", "", "0.90"]]
+
+
 def test_the_lora_table_gives_horizons_speed_against_trls(monkeypatch):
     monkeypatch.setattr(tables, "results", lambda name: [measured("trl", 40, "lora"), measured("horizon", 90, "lora")])
     assert [line[:3] for line in tables.lora()][1:] == [["Horizon", "90", "1.00"], ["TRL", "40", "2.25"]]
