@@ -96,22 +96,27 @@ class ModelCosts:
     per_layer_width: int
     """Of the tables beside the input embedding, from whose rows each block gets an input of its own."""
 
+    @functools.cached_property
+    def text_blocks(self) -> list[BlockCost]:
+        """Without those of a vision or audio tower."""
+        return [block for block in self.blocks if not block.in_tower]
+
     def selective(self, fused: bool) -> bool:
         return self.separable and not (fused and self.hooked)
 
     def flops_per_token(self, row_tokens: float) -> float:
         """Forward and backward FLOPs, as MFU counts them: no recomputation, no untied input embedding, no tower."""
-        frozen = sum(block.frozen_flops for block in self.blocks if not block.in_tower)
+        frozen = sum(block.frozen_flops for block in self.text_blocks)
         return 3 * self.forward_flops_per_token(row_tokens) - frozen - self.head_flops * self.frozen_head
 
     def forward_flops_per_token(self, row_tokens: float) -> float:
-        blocks = sum(block.flops + block.attention.flops(row_tokens) for block in self.blocks if not block.in_tower)
+        blocks = sum(block.flops + block.attention.flops(row_tokens) for block in self.text_blocks)
         return blocks + self.head_flops
 
     @functools.cached_property
     def flat_from_tokens(self) -> float:
         """Rows of this length or more are better flat even if they are equal. Padded, they need a mask or scores."""
-        layers = [block.attention for block in self.blocks if not block.in_tower]
+        layers = [block.attention for block in self.text_blocks]
         lengths = [1 if each.heads and each.heads.needs_tiles else each.window or math.inf for each in layers]
         return min(lengths, default=math.inf) if self.flat_kernel else math.inf
 

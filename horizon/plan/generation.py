@@ -73,7 +73,7 @@ class GenerationPlanner:
         self._element_bytes = 2 if blueprint.bf16 else 4
         self._fixed_bytes = blueprint.layout.units[0].weight_bytes + _GPU_WORKSPACE_BYTES * hardware.on_gpu
         self._fixed_bytes += blueprint.layout.expanded_bytes
-        self._blocks = [block for block in self._costs.blocks if not block.in_tower]
+        self._blocks = self._costs.text_blocks
         names = {block.name for block in self._blocks}
         tables = [unit for unit in blueprint.text_units if unit.name not in names]
         # The tables come first, since streaming one would need a larger slot. Any first part of the blocks in this

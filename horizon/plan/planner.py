@@ -65,9 +65,10 @@ class Planner:
     ) -> None:
         """`gpu_state` overrides the setting of that name, to see what it would gain."""
         self.blueprint, self.hardware, self.fused = blueprint, hardware, blueprint.fused and compiled
+        lacks_kernels, layout = blueprint.lacks_kernels, blueprint.layout
         # The plain code that stands in for a kernel leaves the compiled graph, and its block is then recomputed whole.
-        costs = replace(blueprint.costs, separable=False) if self.fused and blueprint.lacks_kernels else blueprint.costs
-        self.costs, self.layout = costs, (layout := blueprint.layout)
+        costs = replace(blueprint.costs, separable=False) if self.fused and lacks_kernels else blueprint.costs
+        self.costs, self.layout = costs, layout
         self.clips = bool(blueprint.args.max_grad_norm)
         self.storage = Storage(layout, hardware, clips=self.clips)
         samples = sampled_share(blueprint.args) == 1
@@ -84,7 +85,7 @@ class Planner:
         teacher = blueprint.teacher
         self.teacher = TeacherPlanner(teacher, hardware, element_bytes=element_bytes, fused=fused) if teacher else None
         beside = self.teacher.memory if self.teacher else None
-        machine = {"on_gpu": hardware.on_gpu, "lacks_kernels": blueprint.lacks_kernels}
+        machine = {"on_gpu": hardware.on_gpu, "lacks_kernels": lacks_kernels}
         self.memory = MemoryModel(costs, layout, element_bytes=element_bytes, fused=fused, teacher=beside, **machine)
         self.gpu_state = limit = gpu_state or blueprint.args.offload.gpu_state
         can_keep = limit and not (samples or hardware.shares_store) and (has_triton or not hardware.on_gpu)
@@ -95,8 +96,7 @@ class Planner:
         self.time = TimeModel(costs, layout, hardware, element_bytes, fp8=fp8, fused=fused)
         # Only compiled code is sure not to overwrite a matmul's output. With adapters they can outweigh all the rest.
         empty, memory = WaveShape(0, 0, 0), self.memory
-        text_blocks = (block for block in costs.blocks if not block.in_tower)
-        lighter = all(memory.saved_bytes(b, "products", empty) < memory.kept_bytes(b, empty) for b in text_blocks)
+        lighter = all(memory.saved_bytes(b, "products", empty) < memory.kept_bytes(b, empty) for b in costs.text_blocks)
         possible = {"attention": costs.selective(fused), "products": costs.selective(fused) and fused and lighter}
         automatic = [policy for policy in _LADDER if possible.get(policy, True)]
         self._ladder = automatic if activations == "auto" else [policy for policy in _LADDER if policy == activations]
