@@ -4,6 +4,8 @@ The weights are random, the prompts distinct and of unequal length, and every re
 A timed call includes all of its own work: uploading the weights, reading the prompts and recording its CUDA graph. Only
 compiling is left out. Each run replaces the result that has the same settings.
 
+Equal prompts are transformers' best case: with padding it needs a mask, and then copies the keys for each head.
+
 Usage: python -m benchmarks.generate --model qwen3-4b --replies 64 256
        python -m benchmarks.generate --model qwen3-14b --replies 64 --gpu-memory 24GiB --no-transformers
 """
@@ -18,7 +20,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.environment import hardware, versions
+from benchmarks.environment import hardware, run_id, versions
 from benchmarks.peers import generating_without_cudnn
 from benchmarks.shapes import SHAPES, model_config, random_model
 from horizon import TrainingArguments
@@ -27,14 +29,14 @@ from horizon.generate import Reply, Sampling
 from horizon.generate.frozen import FrozenModel, frozen_blueprint
 
 RESULTS = Path(__file__).with_name("results") / "generate.json"
-_SETTINGS = ("model", "layers", "replies", "prompt_tokens", "new_tokens", "gpu_memory")
+_SETTINGS = ("model", "layers", "replies", "prompt_tokens", "equal_prompts", "new_tokens", "gpu_memory")
 _WARM_UP_TOKENS = 8
 _CHECKED_REPLIES = 4
 _LINK_SAMPLE_BYTES = 1 << 30
 
 
-def random_prompts(count: int, mean_tokens: int, vocabulary: int) -> list[list[int]]:
-    generator, spread = torch.Generator().manual_seed(0), mean_tokens // 8
+def random_prompts(count: int, mean_tokens: int, vocabulary: int, *, equal: bool) -> list[list[int]]:
+    generator, spread = torch.Generator().manual_seed(0), 0 if equal else mean_tokens // 8
     lengths = torch.randint(mean_tokens - spread, mean_tokens + spread + 1, (count,), generator=generator)
     return [torch.randint(vocabulary, (length,), generator=generator).tolist() for length in lengths.tolist()]
 
@@ -109,6 +111,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--layers", type=int, help="fewer than the shape's own")
     parser.add_argument("--replies", type=int, nargs="+", default=[64, 256])
     parser.add_argument("--prompt-tokens", type=int, default=230, help="the mean")
+    parser.add_argument("--equal-prompts", action="store_true", help="all of that length")
     parser.add_argument("--new-tokens", type=int, default=512)
     parser.add_argument("--gpu-memory", help="Horizon's budget, such as 24GiB")
     parser.add_argument("--no-transformers", action="store_true")
@@ -120,7 +123,7 @@ def main(arguments: list[str] | None = None) -> None:
     results = json.loads(options.out.read_text()) if options.out.exists() else []
     with closing(FrozenModel(source, frozen_blueprint(source, args))) as frozen:
         for count in options.replies:
-            prompts = random_prompts(count, options.prompt_tokens, config.vocab_size)
+            prompts = random_prompts(count, options.prompt_tokens, config.vocab_size, equal=options.equal_prompts)
             settings = {key: (vars(options) | {"replies": count})[key] for key in _SETTINGS}
             replies, row = measure_horizon(frozen, prompts, options.new_tokens)
             print(json.dumps(settings | row), flush=True)
@@ -129,7 +132,7 @@ def main(arguments: list[str] | None = None) -> None:
                 row |= peer | {"speed_ratio": row["tokens_per_second"] / peer["transformers_tokens_per_second"]}
                 print(json.dumps(settings | row), flush=True)
             results = [other for other in results if not settings.items() <= other.items()]
-            results.append(settings | row | {"hardware": hardware(), "versions": versions()})
+            results.append(settings | row | {"hardware": hardware(), "versions": versions(), "run": run_id()})
             options.out.write_text(json.dumps(results, indent=2) + "\n")
 
 

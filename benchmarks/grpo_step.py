@@ -1,11 +1,11 @@
 """The time and the memory of a whole GRPO step, in Horizon and in TRL's GRPOTrainer with everything on the GPU.
 
-    python -m benchmarks.grpo_step --systems horizon,trl,trl-no-checkpointing
+    python -m benchmarks.grpo_step --systems horizon,trl-no-checkpointing --equal-prompts
     python -m benchmarks.grpo_step --systems horizon --model qwen3-8b --gpu-memory 24GiB --replies 64
 
 The weights and the prompts are random, so nearly every reply has the full length. TRL samples with transformers'
-`generate`, and keeps its weights and AdamW's state in bf16. Each system runs in a process of its own, and its row
-replaces any earlier one for the same case in the results.
+`generate`, which is fastest on prompts of equal length, and keeps its weights and AdamW's state in bf16. Each system
+runs in a process of its own, and its row replaces any earlier one for the same case in the results.
 """
 
 import argparse
@@ -35,7 +35,7 @@ RESULTS = Path(__file__).with_name("results") / "grpo_step.json"
 MICRO_BATCH_REPLIES = {"horizon": 8, "trl": 32, "trl-no-checkpointing": 4}
 """By system. TRL's are meant to fit an 80 GB card beside Qwen3-4B, and Horizon regroups its own."""
 GROUP_SIZE = 8
-_CASE = ("system", "model", "replies", "prompt_tokens", "new_tokens", "gpu_memory", "beta")
+_CASE = ("system", "model", "replies", "prompt_tokens", "equal_prompts", "new_tokens", "gpu_memory", "beta")
 _LOGGED = ("completions/mean_length", "reward", "grad_norm", "sampling/sampling_logp_difference/mean")
 _LOGGED += ("sampling_seconds", "reward_seconds", "scoring_seconds")
 
@@ -52,10 +52,10 @@ def numbers_tokenizer(size: int) -> PreTrainedTokenizerFast:
     return PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<end>")
 
 
-def random_prompts(count: int, tokens: int, vocabulary: int) -> Dataset:
+def random_prompts(count: int, tokens: int, vocabulary: int, *, equal: bool) -> Dataset:
     """Their lengths are within a tenth of `tokens`."""
-    generator = np.random.default_rng(0)
-    lengths = generator.integers(tokens - tokens // 10, tokens + tokens // 10 + 1, count)
+    generator, spread = np.random.default_rng(0), 0 if equal else tokens // 10
+    lengths = generator.integers(tokens - spread, tokens + spread + 1, count)
     return Dataset.from_dict({"prompt": [" ".join(map(str, generator.integers(2, vocabulary, n))) for n in lengths]})
 
 
@@ -85,7 +85,11 @@ def measure(system: str, options: argparse.Namespace) -> dict[str, Any]:
         importlib.import_module(system.partition("-")[0]),
         StepTimer(steps, synchronize=system != "horizon"),
     )
-    prompts = random_prompts(steps * options.replies // GROUP_SIZE, options.prompt_tokens, config.vocab_size)
+    count = steps * options.replies // GROUP_SIZE
+    prompts = random_prompts(count, options.prompt_tokens, config.vocab_size, equal=options.equal_prompts)
+    if on_gpu:
+        # As in Horizon. Otherwise transformers' cache, which grows with every token, fills the GPU with fragments.
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
     device = torch.device("cuda" if on_gpu else "cpu")
     with tempfile.TemporaryDirectory() as folder:
         trainer = library.GRPOTrainer(
@@ -127,6 +131,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--model", choices=SHAPES, default="qwen3-4b")
     parser.add_argument("--replies", type=int, default=256, help=f"in a step, {GROUP_SIZE} to each prompt")
     parser.add_argument("--prompt-tokens", type=int, default=230)
+    parser.add_argument("--equal-prompts", action="store_true", help="all of that length")
     parser.add_argument("--new-tokens", type=int, default=512)
     parser.add_argument("--micro-batch", type=int, help="replies, in place of the system's usual number")
     parser.add_argument("--gpu-memory", help="Horizon's budget, such as 24GiB")

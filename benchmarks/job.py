@@ -11,7 +11,7 @@ import numpy as np
 TRL_PEERS = ("trl", "trl-no-checkpointing")
 PEERS = ("resident", "zero2", "zero3", "reflow", "fsdp2", *TRL_PEERS)
 HORIZON = re.compile(
-    r"horizon(?:-(?P<gpus>[1-9]\d*)gpu)?(?:-(?P<budget_gib>\d+)gib)?(?P<fp8>-fp8)?(?P<gpu_state>-gpu-state)?"
+    r"horizon(?:-(?P<gpus>[1-9]\d*)gpu)?(?:-(?P<budget_gib>\d+)gib)?(?P<fp8>-fp8)?(?P<nf4>-nf4)?(?P<gpu_state>-gpu-state)?"
 )
 WORKLOADS = {
     "reference": "rows of equal length",

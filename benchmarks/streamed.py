@@ -51,6 +51,8 @@ def training_settings(job: Job) -> dict[str, Any]:
         settings["offload"]["gpu_state"] = "auto"
     if name["fp8"]:
         settings["fp8"] = True
+    if name["nf4"]:
+        settings["load_in_4bit"] = True
     for key, value in job.overrides.items():
         section, _, leaf = key.rpartition(".")
         (settings.setdefault(section, {}) if section else settings)[leaf] = value

@@ -22,7 +22,6 @@ SYSTEMS = {
     "horizon": "Horizon",
     "horizon-24gib": "Horizon in 24 GiB",
     "horizon-fp8": "Horizon with FP8",
-    "horizon-gpu-state": "Horizon with `gpu_state`",
     "resident": "All on the GPU",
     "reflow": "DeepSpeed Reflow",
     "zero3": "DeepSpeed ZeRO-3 offload",
@@ -73,7 +72,7 @@ def lora() -> Table:
     yield ["System", "Real tokens/s", "Horizon against it", "GPU GiB", "Host GiB"]
     rows = _beside_horizon(results("lora"))
     for row in rows.values():
-        yield [_system(row), _rate(row), _ratio(rows["horizon"], row), *_memory(row)[:2]]
+        yield [_system(row), _rate(row), _ratio(rows["horizon"], row), *_peaks(row)]
 
 
 def startup() -> Table:
@@ -104,13 +103,14 @@ def speed() -> Table:
 
 
 def gpu_state() -> Table:
-    yield ["Tokens a step", "System", "Tokens/s", "Against all on the GPU", "MFU", *_MEMORY]
-    for tokens, group in itertools.groupby(results("gpu_state"), lambda row: row["tokens_per_step"]):
-        rows = {row["system"]: row for row in group}
-        assert len({row["run"] for row in rows.values()}) == 1, "only rows from one host compare"
-        for row in rows.values():
-            figures = _rate(row), _ratio(row, rows["resident"]), f"{row['mfu']:.1%}"
-            yield [f"{tokens:,}", _system(row), *figures, *_memory(row)]
+    yield ["Model", "Tokens a step", "Tokens/s", "Against the default", "Against all on the GPU", "MFU", *_MEMORY[:2]]
+    measured = results("throughput")
+    for ours in (row for row in measured if row["system"] == "horizon-gpu-state"):
+        keys = "model", "tokens_per_step", "workload", "run"
+        beside = {row["system"]: row for row in measured if all(row[key] == ours[key] for key in keys)}
+        ratios = [_ratio(ours, beside[name]) if name in beside else "" for name in ("horizon", "resident")]
+        figures = _rate(ours), *ratios, f"{ours['mfu']:.1%}"
+        yield [_model(ours), f"{ours['tokens_per_step']:,}", *figures, *_peaks(ours)]
 
 
 def models() -> Table:
@@ -159,9 +159,46 @@ def capacity() -> Table:
         yield [_system(row), _model(row), state, *figures, *_memory(row)]
 
 
+def quantised() -> Table:
+    yield ["System", "Model", "Tokens a step", "Tokens/s", "Share of the GPU's peak", *_MEMORY]
+    for row in results("quantised"):
+        # A frozen weight has no gradient, so it takes four operations a token where `matmul_mfu` counts six.
+        figures = f"{row['tokens_per_step']:,}", _rate(row), f"{row['matmul_mfu'] * 4 / 6:.1%}"
+        yield [_system(row), _model(row), *figures, *_memory(row)]
+
+
+def generate() -> Table:
+    yield ["Replies", "Prompts", "New tokens/s", "transformers' `generate`", "Horizon against it", "GPU GiB"]
+    for row in (row for row in results("generate") if "speed_ratio" in row):
+        rates = _rate(row), f"{row['transformers_tokens_per_second']:,.0f}", f"{row['speed_ratio']:.2f}"
+        yield [str(row["replies"]), _prompts(row), *rates, f"{row['peak_gpu_bytes'] / 2**30:.1f}"]
+
+
+def generate_streamed() -> Table:
+    yield ["Model", "GiB streamed for each token", "New tokens/s", "Share of what the link allows", "GPU GiB"]
+    for row in (row for row in results("generate") if row["streamed_bytes"]):
+        streamed, peak = (f"{row[key] / 2**30:.1f}" for key in ("streamed_bytes", "peak_gpu_bytes"))
+        yield [_model(row), streamed, _rate(row), f"{row['share_of_link']:.0%}", peak]
+
+
+def grpo_step() -> Table:
+    yield ["System", "Model", "Replies", "Prompts", "Seconds a step", "Of those, sampling", *_MEMORY[:2]]
+    for row in results("grpo_step"):
+        system = _system(row) + (f" in {row['gpu_memory'].replace('GiB', ' GiB')}" if row["gpu_memory"] else "")
+        sampling = f"{row['log']['sampling_seconds'][-1]:.1f}" if "sampling_seconds" in row["log"] else ""
+        case = _model(row), str(row["replies"]), _prompts(row)
+        yield [system, *case, f"{row['step_seconds']:.1f}", sampling, *_peaks(row)]
+
+
+def distill_step() -> Table:
+    yield ["Tokens a step", "Seconds a step", "MFU", *_MEMORY[:2]]
+    row = results("distill_step")
+    yield [f"{row['tokens']:,}", f"{row['step_seconds']:.2f}", f"{row['mfu']:.1%}", *_peaks(row)]
+
+
 def predictions() -> Table:
     yield ["System", "Model", "Tokens a step", "Host peak", "GPU peak", "Step time"]
-    for row in itertools.chain(*map(results, ("throughput", "models", "sweep", "capacity"))):
+    for row in itertools.chain(*map(results, ("throughput", "models", "sweep", "capacity", "quantised"))):
         if "planned_step_seconds" in (planned := row.get("breakdown", {})):
             step_seconds = row.get("means", planned)["planned_step_seconds"]
             predicted = planned["planned_host_bytes"], planned["planned_gpu_bytes"], step_seconds
@@ -219,7 +256,8 @@ def scaling() -> Table:
 
 
 def _system(row: Row) -> str:
-    return SYSTEMS.get(row["system"]) or re.sub(r"horizon-(\d+)gib", r"Horizon in \1 GiB", row["system"])
+    name = row["system"].replace("-nf4", " on NF4").replace("-gpu-state", " with `gpu_state`")
+    return SYSTEMS.get(name) or re.sub(r"-(\d+)gib", r" in \1 GiB", name).replace("horizon", "Horizon")
 
 
 def _model(row: Row) -> str:
@@ -245,8 +283,16 @@ def _seconds(row: Row) -> float:
     return statistics.mean(row["step_seconds"])
 
 
+def _prompts(row: Row) -> str:
+    return "Equal" if row["equal_prompts"] else "Unequal"
+
+
+def _peaks(row: Row) -> list[str]:
+    return [f"{row[key]:.1f}" for key in ("gpu_peak_gib", "host_peak_gib")]
+
+
 def _memory(row: Row) -> list[str]:
-    return [f"{row[key]:.1f}" for key in ("gpu_peak_gib", "host_peak_gib", "host_bytes_per_parameter")]
+    return [*_peaks(row), f"{row['host_bytes_per_parameter']:.1f}"]
 
 
 def _markdown(table: Iterable[list[str]]) -> str:

@@ -42,7 +42,7 @@ from benchmarks.shapes import SHAPES  # noqa: E402
 Row = dict[str, Any]
 
 _IDENTITY = ("system", "model", "workload", "tokens_per_step", "row_length")
-_SYSTEMS = f"horizon[-<N>gpu][-<N>gib][-fp8][-gpu-state], {', '.join(PEERS)}"
+_SYSTEMS = f"horizon[-<N>gpu][-<N>gib][-fp8][-nf4][-gpu-state], {', '.join(PEERS)}"
 _OUTPUT_TAIL_CHARACTERS = 5000
 
 

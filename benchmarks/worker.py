@@ -63,7 +63,8 @@ def measure(job: Job, scratch: Path) -> Iterator[dict[str, Any]]:
         step_seconds = outcome.step_seconds[job.timed]
         step_tokens = outcome.step_tokens[job.timed]
         tokens_per_second = sum(step_tokens) / sum(step_seconds)
-        host_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - baseline_bytes
+        process_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        host_bytes = process_bytes - baseline_bytes
         if job.gpus > 1:
             # Not a peak: the ranks' shares of what they hold now, which counts the store once.
             ranks = [psutil.Process(), *psutil.Process().children()]
@@ -87,6 +88,7 @@ def measure(job: Job, scratch: Path) -> Iterator[dict[str, Any]]:
             "parameters": parameters,
             "host_bytes_per_parameter": host_bytes / parameters,
             "host_peak_gib": host_bytes / 2**30,
+            "process_peak_gib": process_bytes / 2**30,
             "gpu_peak_gib": torch.cuda.max_memory_reserved() / 2**30 if on_gpu else None,
             "warmup_seconds": outcome.step_seconds[: job.warmup],
             "step_seconds": step_seconds,

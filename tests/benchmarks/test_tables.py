@@ -72,3 +72,6 @@ def test_the_readme_repeats_the_measured_headlines():
     assert f"{rates['horizon'] / rates['reflow']:.2f} times" in readme
     assert f"{equal['horizon-24gib'] / equal['reflow']:.2f} times" in readme
     assert f"{exact_8b['mfu']:.0%} MFU" in readme
+    largest = next(row for row in tables.results("quantised") if row["model"] == "qwen2.5-72b")
+    assert "Qwen2.5-72B within 24 GiB of GPU memory and 48 GiB of RAM" in readme
+    assert largest["gpu_peak_gib"] < 24 and largest["process_peak_gib"] < 48

@@ -8,7 +8,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
-from benchmarks import flat, peers, throughput, worker
+from benchmarks import flat, peers, streamed, throughput, worker
 from benchmarks.shapes import count_parameters, model_config, operations_per_token, random_model
 
 TINY = "--model tiny --tokens 32 --row-length 8 --steps 2"
@@ -77,6 +77,11 @@ def test_chat_rows_have_the_stated_lengths_and_fill_every_step():
     assert max(lengths) == 4096
     assert sum(lengths) >= 6 * 65536
     assert job.rows_per_step == 16
+
+
+def test_a_systems_name_gives_its_settings():
+    plain, named = map(streamed.training_settings, jobs("--systems horizon,horizon-24gib-nf4-gpu-state"))
+    assert named == plain | {"load_in_4bit": True, "offload": {"gpu_memory": "24GiB", "gpu_state": "auto"}}
 
 
 def test_mixed_rows_follow_their_definition_and_are_the_same_for_every_system():
