@@ -26,7 +26,7 @@ TextRange = tuple[int, int]
 
 _MARK = "Hzn7c41e9"
 _MARKER = re.compile(rf"{_MARK}(\d+[AZ])")
-_QUESTION, _REPLY, _NEXT = (f"{_MARK}{word}" for word in ("Question", "Reply", "Next"))
+_QUESTION, _THOUGHT, _REPLY, _NEXT = (f"{_MARK}{word}" for word in ("Question", "Thought", "Reply", "Next"))
 # Templates trim messages and look for these tags at their edges, so markers go inside them.
 _OPENING = re.compile(r"\s*(<tool_response>)?")
 _CLOSINGS = ("</tool_response>", "/nothink")
@@ -68,6 +68,10 @@ class ChatTemplate:
         self.ends_last_turn = bool(self._after_last_end(last))
         """In some templates, such as GLM's, a turn is ended only by the opening of the next."""
         self.shows_calls = self._learn_tool_calls(question)
+        reasoned = self._try_render([question, reply | dict.fromkeys(("thinking", "reasoning_content"), _THOUGHT)])
+        before_answer = reasoned.partition(_REPLY)[0].partition(_THOUGHT)[2]
+        self.stops = [end for end in self.ends if end not in before_answer]
+        """Those of `ends` at which generating stops. gpt-oss also ends its reasoning with one, before it answers."""
         lead = lead[: self._common_length(prompt.partition(_QUESTION)[2], lead)] if self._has_prompt else lead
         self._header = lead[self._after_last_end(lead) :]
         frame = before + after + "".join(self.ends)

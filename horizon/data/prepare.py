@@ -80,7 +80,7 @@ class Data:
         """The tokens that end the assistant's turn in chats, and the recipe's `eos_token` if texts end with it."""
         if self.train is None:
             return []
-        ends = list(self._encoder.usual_template.ends) if self.train.counts[CHAT] else []
+        ends = list(self._encoder.usual_template.stops) if self.train.counts[CHAT] else []
         if self.train.counts[TEXT] and self._args.eos_token:
             ends.append(self._args.eos_token)
         encoded = [self._encoder.tokenizer.encode(end, add_special_tokens=False) for end in ends]

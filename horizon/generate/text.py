@@ -90,7 +90,7 @@ class Text:
             return frozenset(map(self._stop_id, [given] if isinstance(given, str | Integral) else given))
         tokenizer, ids = self._encoder.tokenizer, set(self._saved_stop_ids)
         if tokenizer is not None:
-            ends = self._encoder.usual_template.ends if chats else ()
+            ends = self._encoder.usual_template.stops if chats else ()
             encoded = [tokenizer.encode(end, add_special_tokens=False) for end in ends]
             ids.update(as_token_ids(tokenizer.eos_token_id), (end[0] for end in encoded if len(end) == 1))
         return frozenset(ids)

@@ -96,3 +96,9 @@ def test_each_part_is_rendered_and_rightly_masked_or_reported(name):
         refused = any(wanted and (message == last or not reasoning) for _, message, wanted, reasoning in wrong)
         assert any(each.refuses for each in encoded.findings) == refused, (chat.row, encoded.findings)
         assert number or not wrong
+
+
+@pytest.mark.parametrize("name", STOCK)
+def test_only_gpt_oss_ends_a_turn_with_a_token_that_must_not_stop_a_reply(name):
+    template = Encoder(arguments(), tokenizer(stock(name)), None).usual_template
+    assert set(template.ends) - set(template.stops) == ({"<|end|>"} if name.startswith("gptoss") else set())

@@ -3,17 +3,18 @@
 import gc
 import weakref
 from collections import Counter
+from contextlib import closing
 
 import pytest
 import torch
 from torch._dynamo.utils import counters
-from transformers import AutoModelForCausalLM, TrainerCallback
+from transformers import AutoModelForCausalLM, GenerationConfig, TrainerCallback
 
 from horizon import HorizonError, UsageError
 from horizon.generate import generator, passes
 from horizon.generate.cache import RowCache
 from horizon.stream.transfers import Transfers
-from tests.data.samples import assistant, tokenizer, user
+from tests.data.samples import assistant, stock, tokenizer, user
 from tests.generate.models import (
     assert_greedy,
     lively_model,
@@ -22,9 +23,10 @@ from tests.generate.models import (
     random_prompts,
     trainer_of,
 )
-from tests.helpers import logged, random_rows, tiny_config
+from tests.helpers import logged, random_rows, tiny_config, tiny_model
 from tests.large.peft_models import FUSED, with_adapter
 from tests.stream.test_races import disturb
+from tests.train.runs import new_trainer
 
 PROMPTS = random_prompts([9, 3, 6, 4])
 GREEDY = {"max_new_tokens": 6, "temperature": 0, "stop_tokens": []}
@@ -177,6 +179,18 @@ def test_all_blocks_and_sizes_share_one_compiled_graph(model, monkeypatch):
             assert_greedy(model, prompts, trainer.generate(prompts, **GREEDY))
     assert counters["stats"]["unique_graphs"] - before == 2  # The other is the final norm's.
     torch._dynamo.reset()
+
+
+def test_gpt_oss_does_not_stop_at_the_end_of_its_reasoning_here_or_once_it_is_saved(tmp_path):
+    words = tokenizer(stock("gptoss"), eos="<|return|>")
+    rows = [{"messages": [user("2 + 3?"), assistant("5") | {"thinking": "Add."}]}] * 2
+    model = tiny_model("llama", vocab_size=len(words), max_position_embeddings=1024, eos_token_id=words.eos_token_id)
+    with closing(new_trainer(model, tmp_path, train_dataset=rows, processing_class=words, max_steps=1)) as trainer:
+        trainer.train()
+        trainer.save_model(str(tmp_path / "saved"))
+        here = trainer._setup.text.stop_ids(None, chats=True)
+    saved = GenerationConfig.from_pretrained(tmp_path / "saved").eos_token_id
+    assert here == set(saved) == set(words.convert_tokens_to_ids(["<|return|>", "<|call|>"]))
 
 
 def test_strings_and_chats_are_tokenised_as_transformers_does():
