@@ -163,7 +163,8 @@ class GroupRelativePolicy(Objective):
         rows = [_row(*each) for each in zip(rollouts, advantages.tolist(), masked, strict=True)]
         if args.beta:
             self._add_scores(rows, REFERENCE, models.score_with_reference)
-        self._warn_of_idle_replies(totals, advantages, masked)
+        if group_size > 1:  # An evaluation may have one reply to each prompt, which has no advantage.
+            self._warn_of_idle_replies(totals, advantages, masked)
 
         metrics = _means((name, value) for part in parts for name, values in part.metrics.items() for value in values)
         metrics = self._reward_metrics(rewards, totals) | {"frac_reward_zero_std": unvarying} | metrics

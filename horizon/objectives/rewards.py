@@ -93,7 +93,8 @@ def naming_failures(subject: str) -> Iterator[None]:
     """For a call of the user's code. The command prints no traceback, so the message says where it failed."""
     try:
         yield
-    except (Exception, SystemExit) as error:  # A reward may run a reply's code, whose exit() must not pass for the end.
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        # A reward may run a reply's code, whose exit() must not pass for the end, or await a task that was cancelled.
         frames = traceback.extract_tb(error.__traceback__)[2:]
         place = f" at {Path(frames[0].filename).name}, line {frames[0].lineno}" if frames else ""
         raise HorizonError(f"{subject} raised {type(error).__name__}{place}: {first_paragraph(error)}") from error

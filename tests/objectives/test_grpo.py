@@ -204,6 +204,9 @@ def fail(kind, **arguments):
 
 
 async def fail_later(kind, **arguments):
+    if kind == "cancelled" and arguments["trainer_state"].global_step >= 2:
+        (task := asyncio.create_task(asyncio.sleep(1))).cancel()
+        await task
     return fail(kind, **arguments)
 
 
@@ -214,6 +217,7 @@ async def fail_later(kind, **arguments):
         (functools.partial(fail_later, "raises"), "function fail_later raised KeyError"),
         (functools.partial(fail, "exits"), "function fail raised SystemExit"),
         (functools.partial(fail_later, "exits"), "function fail_later raised SystemExit"),
+        (functools.partial(fail_later, "cancelled"), "function fail_later raised CancelledError"),
         (functools.partial(fail, "few"), "function fail gave 1 values for 6 replies"),
         (functools.partial(fail, "text"), "gave '1' for reply 1"),
         (functools.partial(fail, "infinite"), "gave inf for reply 1"),
@@ -276,6 +280,11 @@ def test_replies_that_no_reward_applies_to_teach_nothing(grpo, caplog):
 def test_a_reward_that_never_varies_draws_one_warning(grpo, caplog, rewards, warnings):
     grpo(reward_funcs=lambda completions, **_: list(rewards(len(completions)))).train()
     assert caplog.text.count("got the same reward") == warnings
+
+
+def test_an_evaluation_with_one_reply_to_each_prompt_draws_none(grpo, caplog):
+    assert "eval_reward" in grpo(eval_dataset=PROMPTS[:2], num_generations_eval=1).evaluate()
+    assert "got the same reward" not in caplog.text
 
 
 @pytest.mark.parametrize(
