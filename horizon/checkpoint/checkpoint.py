@@ -23,7 +23,7 @@ from horizon.store.files import DamagedFileError, TensorFile, bytes_of, checksum
 
 _ONLY_IF_SET = (
     *("added_tokens", "starting adapter", "use_rslora", "lora_modules_to_save", "layout of adapted experts"),
-    *("teacher", "load_in_4bit"),
+    *("teacher", "teacher_load_in_4bit", "load_in_4bit"),
 )
 """The parts of an identity whose absence means that they were not used."""
 

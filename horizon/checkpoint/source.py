@@ -32,11 +32,11 @@ from horizon.config import TrainingArguments
 from horizon.errors import HorizonError, UsageError
 from horizon.model.adapters import Adapters, Weights, embedding_names, write_slices
 from horizon.model.quantised_base import Packings
-from horizon.model.saved_adapter import ADAPTER_WEIGHTS
+from horizon.model.saved_adapter import ADAPTER_WEIGHTS, ON_4_BITS
 from horizon.model.skeleton import build_skeleton, is_vision_language
 from horizon.model.token_tables import with_vocabulary, without_mark
 from horizon.store import Layout, Store
-from horizon.store.files import DamagedFileError, ExportRecord, TensorReader, flat_slices, write_files
+from horizon.store.files import DamagedFileError, ExportRecord, TensorReader, flat_slices, write_file
 
 logger = logging.getLogger(__name__)
 
@@ -255,7 +255,8 @@ class Source:
         )
         with replacing(folder) as staging:
             self.write_small_files(staging, store.layout, stop_token_ids, adapters)
-            checksums = write_files(staging, {ADAPTER_WEIGHTS: groups}, threads=1)
+            metadata = ON_4_BITS if self._args.load_in_4bit else None
+            checksums = {ADAPTER_WEIGHTS: write_file(staging / ADAPTER_WEIGHTS, groups, metadata)}
         return ExportRecord(checksums, {}, self.reloaded(store.layout, adapters))
 
     def write_small_files(

@@ -199,6 +199,7 @@ class TrainingArguments(Settings):
         default=None, description="The teacher: a Hub id or a model folder, with the student's tokenizer."
     )
     teacher_model_revision: Text | None = Field(default=None, description="Its branch, tag or commit on the Hub.")
+    teacher_load_in_4bit: bool = Field(default=False, description="Keep the teacher in NF4, quantised as it loads.")
     lmbda: Number = Field(default=0.0, ge=0, le=1, description="The share of steps on the student's own replies.")
     cross_entropy_weight: Number = Field(
         default=0.0, ge=0, description="Add this much of the cross-entropy, on steps that use the data's replies."
@@ -440,6 +441,7 @@ def teacher_arguments(args: TrainingArguments) -> TrainingArguments:
     sizes = "per_device_train_batch_size", "gradient_accumulation_steps"
     own: dict[str, Any] = {
         "model_revision": args.teacher_model_revision,
+        "load_in_4bit": args.teacher_load_in_4bit,
         "router_aux_loss_coef": 0.0,
         "torch_compile": False,
     }

@@ -71,7 +71,8 @@ STAGES = {
     "distill": Stage(
         "distillation",
         keys=(
-            *("teacher_model_name_or_path", "teacher_model_revision", "lmbda", "cross_entropy_weight"),
+            *("teacher_model_name_or_path", "teacher_model_revision", "teacher_load_in_4bit"),
+            *("lmbda", "cross_entropy_weight"),
             *("beta", "disable_dropout", *_SAMPLING),
         ),
         defaults={"router_aux_loss_coef": 0.0, "beta": 0.0, "disable_dropout": False, "max_completion_length": 512},

@@ -160,7 +160,8 @@ class Lora:
                 f"LoRA on the experts of '{model.config.model_type}' cannot have dropout: "
                 + self._fix("set lora_dropout: 0, or set lora_target_modules to [q_proj, k_proj, v_proj, o_proj]")
             )
-        fix = "set lora_target_modules to names of its projections, such as [q_proj, v_proj], or to all-linear"
+        fix = "set lora_target_modules to names of its projections, such as [q_proj, v_proj]"
+        fix += ", or to all-linear" * (self._args.lora_target_modules != ["all-linear"])
         if self._args.lora_target_parameters or self._args.lora_modules_to_save:
             fix = "check lora_target_modules, lora_target_parameters and lora_modules_to_save"
         if self.start:

@@ -12,7 +12,6 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 
 from horizon.config import TrainingArguments
-from horizon.config.record import read_record
 from horizon.errors import UsageError, first_paragraph
 from horizon.store.files import DamagedFileError, TensorFile, TensorReader, bytes_of
 from horizon.store.torch_file import TorchFile
@@ -21,6 +20,8 @@ PREFIX = "base_model.model."
 """What peft's files put before a tensor's name in the model."""
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ON_4_BITS = {"horizon_load_in_4bit": "true"}
+"""In the weight file's metadata, since peft warns of a key in its config that it does not know."""
 _TORCH_WEIGHTS = "adapter_model.bin"
 _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.model.v*", "*.tiktoken", "*.spm")
 _COMPUTED = (
@@ -84,9 +85,8 @@ class SavedAdapter:
 
     @property
     def trained_in_4_bits(self) -> bool:
-        """As far as the record of its run says, which lies in its folder or, for a checkpoint, in the one above."""
-        record = read_record(self.folder) or read_record(self.folder.parent)
-        return bool(record and record.settings.get("load_in_4bit"))
+        """Only an adapter that Horizon saved says so."""
+        return isinstance(self._file, TensorFile) and ON_4_BITS.items() <= self._file.metadata.items()
 
     @cached_property
     def fingerprint(self) -> str:

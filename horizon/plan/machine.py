@@ -3,7 +3,11 @@
 import logging
 import re
 from dataclasses import dataclass, replace
+from typing import Any
 
+from transformers import PreTrainedConfig
+
+from horizon.checkpoint.quantised import refuse_quantised
 from horizon.checkpoint.repository import Repository
 from horizon.checkpoint.teacher import teacher_files
 from horizon.config import Offload, TrainingArguments
@@ -74,8 +78,15 @@ def described(
 def _blueprint_of(files: Repository, args: TrainingArguments, *, other_gpu: bool) -> Blueprint:
     """From the configs alone."""
     teacher = teacher_files(args)
-    teaching = {"teacher": teacher.read_config(), "teacher_packings": teacher.usual_packings} if teacher else {}
-    return Blueprint(files.read_config(), args, other_gpu=other_gpu, packings=files.usual_packings, **teaching)
+    teaching: dict[str, Any] = (
+        {"teacher": _readable_config(teacher), "teacher_packings": teacher.usual_packings} if teacher else {}
+    )
+    return Blueprint(_readable_config(files), args, other_gpu=other_gpu, packings=files.usual_packings, **teaching)
+
+
+def _readable_config(files: Repository) -> PreTrainedConfig:
+    refuse_quantised(config := files.read_config())
+    return config
 
 
 def _blueprint_on(card: Card, files: Repository, args: TrainingArguments) -> Blueprint:

@@ -145,7 +145,7 @@ class TensorFile(TensorReader):
             raise ValueError(length)
         self._header = os.pread(self._descriptor, 8 + length, 0)
         header = json.loads(self._header[8:])
-        header.pop("__metadata__", None)
+        self.metadata: dict[str, str] = dict(header.pop("__metadata__", None) or {})
         end = 0
         for name, fields in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
             tensor = FileTensor(name, tuple(fields["shape"]), _DTYPES[fields["dtype"]])
@@ -180,9 +180,9 @@ def slice_buffer(dtype: torch.dtype) -> torch.Tensor:
     return torch.frombuffer(mapping, dtype=dtype)
 
 
-def write_file(path: Path, groups: Sequence[TensorGroup]) -> str:
+def write_file(path: Path, groups: Sequence[TensorGroup], metadata: Mapping[str, str] | None = None) -> str:
     """Write and sync a safetensors file, and return its checksum."""
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
     end = 0
     for tensor in (tensor for group in groups for tensor in group.tensors):
         offsets = [end, end + tensor.size_bytes]

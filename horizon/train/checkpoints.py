@@ -104,6 +104,7 @@ def _settings_to_keep(setup: Setup) -> dict[str, str]:
     """Those that change what is computed, but need not change the shape of any tensor."""
     settings: dict[str, Any] = {"added_tokens": list(dict.fromkeys(setup.args.added_tokens))}
     settings["teacher"] = setup.teacher and setup.teacher.identity
+    settings["teacher_load_in_4bit"] = setup.args.teacher_load_in_4bit
     if adapters := setup.blueprint.adapters:
         settings |= {
             "lora_alpha": adapters.config.lora_alpha,

@@ -15,9 +15,10 @@ from horizon.checkpoint.repository import Repository
 from horizon.checkpoint.source import Source
 from horizon.config import TrainingArguments
 from horizon.errors import UsageError
+from horizon.plan.forecast import forecast
 from tests.checkpoint.releases import edit_config, edit_weights, fp8_blocks, fp8_release, mxfp4_release, nf4_release
 from tests.checkpoint.test_export import assert_same, loaded, tensors_in
-from tests.helpers import relative_error, tiny_model
+from tests.helpers import relative_error, tiny_config, tiny_model
 from tests.large.peft_models import FUSED
 from tests.train.runs import LORA, ROWS, finished, new_trainer, same_weights
 
@@ -275,6 +276,16 @@ def test_other_forms_are_refused_by_name(folder, settings, name):
     edit_config(folder, quantization_config=settings)
     with pytest.raises(UsageError, match=re.escape(f"quantised ({name}) in a form that Horizon does not read")):
         source_of(folder)
+
+
+def test_the_plan_refuses_such_a_model_or_teacher_and_names_it(tmp_path):
+    plain, awq = (str(tmp_path / name) for name in ("plain", "awq"))
+    tiny_config("llama").save_pretrained(plain)
+    tiny_config("llama", quantization_config={"quant_method": "awq"}).save_pretrained(awq)
+    taught = {"stage": "distill", "teacher_model_name_or_path": awq}
+    for settings in ({"model_name_or_path": awq}, {"model_name_or_path": plain, **taught}):
+        with pytest.raises(UsageError, match=re.escape(f"{awq!r} is quantised (awq)")):
+            forecast(TrainingArguments(use_cpu=True, **settings))
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
@@ -197,11 +198,12 @@ def test_the_adapter_and_both_merges_give_the_model_that_trained(tmp_path, caplo
     tiny_model("llama").save_pretrained(tmp_path / "base")
     settings = QLORA | {"lora_target_modules": "q_proj,down_proj", "lora_dropout": 0, "learning_rate": 0.02}
     trainer = finished(tmp_path / "base", tmp_path / "run", **settings)
+    trainer.save_model(str(tmp_path / "elsewhere"))
     trainer.args.lora_merge = True
     trainer.save_model(str(tmp_path / "saved"))
     merge_adapter(tmp_path / "run", tmp_path / "merged", load_in_4bit=True)
     assert "NF4" not in caplog.text
-    merge_adapter(tmp_path / "run", tmp_path / "unrounded")
+    merge_adapter(tmp_path / "elsewhere", tmp_path / "unrounded")
     assert "was trained on a base in NF4" in caplog.text
 
     ids = torch.tensor([ROWS[0]["input_ids"]])
@@ -257,6 +259,23 @@ def test_a_teacher_and_a_generating_model_stay_quantised(tmp_path, trainers):
         trainers[-1].train()
     quantised, whole = (trainer._setup.blueprint.layout.reference_bytes for trainer in trainers)
     assert quantised < 0.7 * whole and logged(trainers[0], "loss") == logged(trainers[1], "loss")
+
+
+def test_a_teacher_in_nf4_teaches_as_bitsandbytes_weights_do_and_a_run_resumes_only_with_it(tmp_path):
+    tiny_model("qwen3").save_pretrained(tmp_path / "teacher")
+
+    def distilled(name, teacher, resume=None, **changes):
+        settings = {"stage": "distill", "max_steps": 2, "logging_steps": 1, "use_cpu": True, "save_steps": 1}
+        args = TrainingArguments(output_dir=str(tmp_path / name), **settings | changes)
+        with closing(Trainer(tiny_config("llama"), args, train_dataset=ROWS, teacher_model=teacher)) as trainer:
+            trainer.train(resume)
+            return logged(trainer, "loss"), trainer._setup.blueprint.layout.reference_bytes
+
+    losses, packed_bytes = distilled("packed", tmp_path / "teacher", teacher_load_in_4bit=True)
+    expected, whole_bytes = distilled("rounded", in_nf4(tiny_model("qwen3")))
+    assert losses == expected != distilled("plain", tmp_path / "teacher")[0] and packed_bytes < 0.7 * whole_bytes
+    with pytest.raises(UsageError, match="the teacher_load_in_4bit changed since"):
+        distilled("again", tmp_path / "teacher", str(tmp_path / "packed" / "checkpoint-1"))
 
 
 @pytest.mark.parametrize("form", ["FP8", "load_in_4bit"])

@@ -25,16 +25,19 @@ def readable_form(content: dict[str, Any]) -> QuantisedForm | None:
 
 def refuse_quantised(config: PreTrainedConfig) -> None:
     """Refuse a config that is still quantised: its form is not one that Horizon reads, or it is not from files."""
+    model = f"the model {config.name_or_path!r}" if config.name_or_path else "the model"
     for part in (config, config.get_text_config()):
         if settings := getattr(part, _KEY, None):
             form = _form_or_name(settings if isinstance(settings, dict) else settings.to_dict(), config.to_dict())
             if isinstance(form, QuantisedForm):
                 raise UsageError(
-                    f"the model is quantised ({form.name}), and Horizon dequantises only from files: "
+                    f"{model} is quantised ({form.name}), and Horizon dequantises only from files: "
                     f"pass its folder or its Hub id"
+                    + ", and give the trainer any quantization_config that it was loaded with"
+                    * isinstance(form, Nf4)
                 )
             raise UsageError(
-                f"the model is quantised ({form}) in a form that Horizon does not read: "
+                f"{model} is quantised ({form}) in a form that Horizon does not read: "
                 f"use its unquantised release, or one in block-scaled FP8, MXFP4 or bitsandbytes' NF4"
             )
 
