@@ -106,6 +106,11 @@ class Optimizer(PendingUpdate):
                 self._queue.invalidate(HorizonError(_HALF_APPLIED))
             raise
 
+    @property
+    def half_applied(self) -> bool:
+        """Whether a step failed after part of its update, so that the store can no longer be read."""
+        return self._queue.invalidated
+
     def update_of(self, unit: Unit) -> Future[None] | None:
         return self._queue.done.get((unit.index, False))
 

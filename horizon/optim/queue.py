@@ -37,6 +37,7 @@ class UpdateQueue:
         self._jobs_left: Counter[_UnitPass] = Counter()
         self._workers: list[Future[None]] = []
         self._started_seconds = 0.0
+        self.invalidated = False
         self.done: dict[_UnitPass, Future[None]] = {}
         self.spans: deque[tuple[str, str, float, float]] = deque()
         """The lane, name, start and end of each finished pass. Each starts where the last ended."""
@@ -57,6 +58,7 @@ class UpdateQueue:
 
     def invalidate(self, error: BaseException) -> None:
         """Make every later wait raise `error`, because the store can no longer be trusted."""
+        self.invalidated = True
         wait(self._workers)
         failed: Future[None] = Future()
         failed.set_exception(error)

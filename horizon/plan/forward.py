@@ -34,10 +34,13 @@ class ForwardPlanner:
         shape = WaveShape.planned(workload, plan.wave_tokens, plan.batch_tokens)
         return self._memory.forward_bytes(plan, shape) <= plan.usable_bytes
 
-    def schedule(self, plan: Plan, batches: Sequence[Batch], least_waves: int) -> Schedule:
+    def schedule(
+        self, plan: Plan, batches: Sequence[Batch], least_waves: int, *, keeps_frozen: bool = False
+    ) -> Schedule:
+        """With `keeps_frozen`, the frozen weights that training has left on the device stay there if they fit."""
         groups = into_waves(batches, plan.wave_tokens, plan.wave_tokens)
         needed_bytes = max((self._memory.forward_bytes(plan, WaveShape.of(group)) for group in groups), default=0)
         waves = [Wave(group) for group in groups] + [Wave([]) for _ in range(least_waves - len(groups))]
         kept, spare_bytes = self._memory.kept_of(plan), plan.usable_bytes - needed_bytes
-        cached = self._memory.cached_units(spare_bytes, kept) if len(waves) > 1 else frozenset()
+        cached = self._memory.cached_units(spare_bytes, kept) if len(waves) > 1 or keeps_frozen else frozenset()
         return Schedule(waves, cached, head_tokens=plan.head_tokens, kept_units=[unit.name for unit in kept])

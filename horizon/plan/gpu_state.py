@@ -29,7 +29,7 @@ def speed_up(planner: Planner, plan: Plan, workload: Workload) -> float | None:
     time, hardware = planner.estimate(plan, workload).time, planner.hardware
     # Only the waits can shrink, so most runs need no second search.
     waits = planner.hides_update and time.total >= _LEAST_SPEED_UP * time.compute
-    if planner.gpu_state or hardware.shares_store or not waits:
+    if planner.gpu_state or hardware.shares_store or planner.blueprint.args.offload.synchronous or not waits:
         return None
     other = Planner(planner.blueprint, hardware, compiled=planner.fused, gpu_state="auto")
     keeping = other.search(workload)
@@ -42,7 +42,9 @@ def advice(ratio: float) -> str:
 
 
 def log_gpu_state(planner: Planner, plan: Plan, workload: Workload) -> None:
-    if plan.kept_units:
+    if plan.kept_units and planner.blueprint.args.offload.synchronous:
+        logger.info("offload.gpu_state keeps nothing, since offload.synchronous writes it all back after each step.")
+    elif plan.kept_units:
         size_gib = planner.memory.copies_bytes[plan.kept_units] / GIB
         logger.info("%.3g GiB of weights and optimizer state stay on the device between steps.", size_gib)
     elif planner.gpu_state:
@@ -52,7 +54,7 @@ def log_gpu_state(planner: Planner, plan: Plan, workload: Workload) -> None:
 
 
 def _why_nothing(planner: Planner, plan: Plan) -> str:
-    if plan.disk_state_bytes or plan.gradients == "device":
+    if plan.disk_state_bytes or plan.gradients == "device" or planner.storage.whole_bytes > planner.hardware.host_bytes:
         return "it needs room for all the state and the gradient in host memory"
     if sampled_share(planner.blueprint.args) == 1:
         return "generating would need its memory in every step"

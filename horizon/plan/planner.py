@@ -78,7 +78,7 @@ class Planner:
         has_triton = hardware.card is not None or can_compile()
         self._updates_ahead = self.hides_update and has_triton and not hardware.shares_store
         # Ranks deliver a unit together, so none may have it already.
-        self._keeps_frozen = layout.weight_bytes > layout.gradient_bytes and not hardware.shares_store
+        self.keeps_frozen = layout.weight_bytes > layout.gradient_bytes and not hardware.shares_store
         self._stash_on_disk = blueprint.args.offload.activations == "disk"
         activations = "host" if self._stash_on_disk else blueprint.args.offload.activations
         element_bytes, fused, fp8 = 2 if blueprint.bf16 else 4, self.fused, blueprint.args.fp8
@@ -146,7 +146,7 @@ class Planner:
             nearest = sorted(steady, key=rank)[:2]
             plans += [*nearest, *self._overlapped(nearest, ahead=ahead)]
         best = min(plans, key=rank)
-        if self._keeps_frozen and self.hardware.on_gpu:
+        if self.keeps_frozen and self.hardware.on_gpu:
             best = min(best, replace(best, frozen_first=True), key=rank)
         return replace(best, policies=self._needed_policies(best, workload)) if self.fused else best
 
@@ -255,6 +255,9 @@ class Planner:
             wave = self._wave_estimate(common, shape, workload.mix)
             device_bytes, stash_bytes = max(device_bytes, wave.device_bytes), max(stash_bytes, wave.host_bytes)
             time += wave.time * count
+        # A step that generates writes the kept units back first, and uploads them again.
+        round_trip = 2 * self.memory.copies_bytes[common.kept_units] / self.hardware.link_bytes_per_second
+        time += StepTime(transfer_wait=sampled_share(self.blueprint.args) * round_trip)
         first_share = waves[0][0].tokens / step_tokens
         host_bytes, disk_bytes = self._steady_host_bytes(plan, workload), plan.disk_state_bytes
         if disk_bytes:
@@ -319,7 +322,7 @@ class Planner:
             plan.mlp_tokens,
             ahead_units=[unit.name for unit in self.memory.ahead_of(plan)],
             kept_units=[unit.name for unit in kept],
-            keeps_frozen=self._keeps_frozen,
+            keeps_frozen=self.keeps_frozen,
         )
 
     def policies(self, plan: Plan, shape: WaveShape) -> list[Policy]:

@@ -50,6 +50,12 @@ class RunPlan:
         choices = {"compiled": self.planner.fused, "gpu_state": self.planner.gpu_state}
         return {"plan": asdict(self.current), "workload": asdict(self.workload), **choices}
 
+    def place_gradients_as(self, recorded: dict[str, Any]) -> None:
+        """For a store that is yet to be made. A ring could not take the waves of every plan with a host gradient."""
+        if self.current.gradients == "ring" and recorded["plan"].get("gradients") == "host":
+            on_host = replace(self.current, gradients="host")
+            self.current = on_host if self.planner.fits(on_host, self.workload) else self.current
+
     def resume(self, recorded: dict[str, Any]) -> None:
         """Go on under a checkpoint's plan if it still fits, which keeps a resumed run's rounding the same."""
         # Fields come and go between releases.
@@ -104,7 +110,8 @@ class RunPlan:
         return replace(plan, kept_units=kept_units)
 
     def forward_schedule(self, workload: Workload, batches: Sequence[Batch], *, least_waves: int = 0) -> Schedule:
-        schedule = self.planner.forward.schedule(self.forward_plan(workload), batches, least_waves)
+        plan, planner = self.forward_plan(workload), self.planner
+        schedule = planner.forward.schedule(plan, batches, least_waves, keeps_frozen=planner.keeps_frozen)
         return self._completed(schedule, workload)
 
     def replan_forward_after_oom(self, workload: Workload) -> None:

@@ -103,6 +103,8 @@ class _Execution:
         self.train, self.transfers = torch.is_grad_enabled(), Transfers(self.streams)
         store, update = engine.store, engine.update
         store.device_cache.evict(schedule.kept_units, schedule.cached_units)
+        found = frozenset(unit.name for unit in store.device_cache.frozen)
+        self.frozen_staying = schedule.cached_units if schedule.keeps_frozen else found
         self.slots = Slots(self.template, store, self.transfers, update, schedule.cached_units, self.transport)
         self.gradients = self.transport.new_gradients(self.template, store, self.transfers, update)
         kept, ahead = (
@@ -129,7 +131,7 @@ class _Execution:
                     self.gradients.drain(unit, final=True)
                     self.transfers.retire_drains()
             copies = self.copies.collect(self.slots, self.gradients)
-            self.slots.release_all(self.schedule.cached_units if self.schedule.keeps_frozen else ())
+            self.slots.release_all(self.frozen_staying)
             self.transfers.finish_drains()
             if meanwhile:
                 meanwhile()

@@ -43,7 +43,8 @@ class Schedule:
     kept_units: Sequence[str] = ()
     """Units that stay on the device with their state, and are updated there alone. Any others are written back."""
     keeps_frozen: bool = False
-    """Whether the frozen weights of `cached_units` also stay for the next step."""
+    """Whether the frozen weights of `cached_units` also stay for the next step. If not, only those do that were
+    on the device already."""
     compiled: bool = True
     """Whether to use compiled kernels, if the model may."""
     long_rows: bool = False

@@ -385,6 +385,10 @@ class Trainer:
         setup = self._setup
         setup.plan.choose_kernels(max_steps, checkpoint.run_state["planner"] if checkpoint else None)
         if checkpoint:
+            if self._loaded and self._loaded.optimizer.half_applied:
+                self._unload()
+            if not self._loaded:
+                setup.plan.place_gradients_as(checkpoint.run_state["planner"])
             setup.objective.load(checkpoint.path)
         # Before restoring, so that evaluation rows which the checkpoint has not met still get the original model.
         for rows in setup.data.sets:

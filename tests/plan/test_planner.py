@@ -192,6 +192,23 @@ def test_no_update_is_split_for_a_step_that_waits_for_all_of_it():
     assert not plan.ahead_units and not plan.two_passes and not speed_up(planner, plan, Workload(16384, 1024))
 
 
+def test_kept_state_is_charged_its_write_back_in_the_steps_that_generate():
+    config, workload, hardware = (
+        model_config("qwen3-4b", layers=8),
+        Workload(4096, 2048),
+        Hardware(76 * GIB, 2000 * GIB, 8),
+    )
+    settings = {"stage": "distill", "bf16": True, "torch_compile": True, "offload": {"gpu_state": "auto"}}
+    never, often = (
+        Planner(Blueprint(config, TrainingArguments(lmbda=share, **settings), teacher=config), hardware)
+        for share in (0, 0.9)
+    )
+    plan = choose_plan(never, workload)
+    one_way = never.memory.copies_bytes[plan.kept_units] / hardware.link_bytes_per_second
+    added = often.estimate(plan, workload).time.total - never.estimate(plan, workload).time.total
+    assert plan.kept_units and added > 1.5 * one_way
+
+
 def test_a_frozen_base_gets_memory_before_activations_where_uploads_would_set_the_speed():
     args = TrainingArguments(bf16=True, torch_compile=True, use_peft=True, lora_target_modules="all-linear")
     planner = Planner(Blueprint(model_config("qwen3-8b"), args), Hardware(22 * GIB, 2000 * GIB, 16))

@@ -26,11 +26,11 @@ PART = "250KiB"
 
 @pytest.fixture
 def trainer_with(device, tmp_path, trainers):
-    def make(gpu_state, folder=None, **changes):
+    def make(gpu_state, folder=None, model=None, **changes):
         settings = {"use_cpu": device == "cpu", "bf16": True, "torch_compile": False, "full_determinism": True}
         settings |= {"max_steps": 6, "save_steps": 3, "weight_decay": 0.1, "offload": {"gpu_state": gpu_state}}
         folder = tmp_path / (folder or str(gpu_state))
-        trainers.append(new_trainer(tiny_model("qwen3"), folder, train_dataset=ROWS, **settings | changes))
+        trainers.append(new_trainer(model or tiny_model("qwen3"), folder, train_dataset=ROWS, **settings | changes))
         return trainers[-1]
 
     return make
@@ -79,6 +79,26 @@ def test_sigterm_and_resuming_with_another_size(trainer_with, kept_by_step, tmp_
     assert checkpoints(tmp_path / "run") == [2]
     assert torch.equal(outcome(trainer_with(second, "run"), True), expected)
     assert (bool(before), bool(max(kept_by_step))) == (bool(first), bool(second)) and before != max(kept_by_step)
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+def test_resuming_without_it_keeps_waves_that_a_ring_of_gradients_could_not_take(trainer_with, tmp_path):
+    tiny_model("qwen3").save_pretrained(tmp_path / "model")
+    settings = {"model": tmp_path / "model", "max_grad_norm": 0, "gradient_accumulation_steps": 4}
+
+    def in_waves(folder, **changes):
+        plan = (trainer := trainer_with("auto", folder, **settings | changes))._setup.plan
+        sizes = dict.fromkeys(("batch_tokens", "first_wave_tokens", "wave_tokens"), 48)
+        plan.current = dataclasses.replace(plan.current, hold_gradients=False, **sizes)
+        return trainer
+
+    expected = outcome(in_waves("unbroken"))
+    with pytest.raises(ZeroDivisionError):
+        (stopped := in_waves("run", callbacks=[at("on_step_end", 2, lambda: 1 / 0)])).train()
+    stopped.close()
+    resumed = trainer_with(None, "run", **settings)
+    assert resumed._setup.plan.current.gradients == "ring"
+    assert torch.equal(outcome(resumed, True), expected)
 
 
 @pytest.mark.parametrize("step", [1, 3])
@@ -139,7 +159,7 @@ def test_reading_the_weights_in_the_middle_of_a_step(trainer_with, monkeypatch):
 
 @pytest.mark.parametrize(("owner", "name"), [(device_update, "update"), (UpdateQueue, "start")], ids=["device", "cpu"])
 def test_an_update_that_fails_half_way_is_never_saved(trainer_with, monkeypatch, tmp_path, owner, name):
-    trainer, update = trainer_with("auto"), getattr(owner, name)
+    expected, trainer, update = outcome(trainer_with(None)), trainer_with("auto"), getattr(owner, name)
 
     def faulty(*args):
         update(*args)
@@ -152,6 +172,8 @@ def test_an_update_that_fails_half_way_is_never_saved(trainer_with, monkeypatch,
     with pytest.raises(HorizonError, match="resume from a checkpoint"):
         trainer.save_model(str(tmp_path / "model"))
     assert checkpoints(tmp_path / "auto") == [3]
+    monkeypatch.setattr(owner, name, update)
+    assert torch.equal(outcome(trainer, True), expected)
 
 
 def test_frozen_weights_stay_without_being_asked(trainer_with):
@@ -160,6 +182,22 @@ def test_frozen_weights_stay_without_being_asked(trainer_with):
     (trainer := trainer_with(None, callbacks=[look], **LORA)).train()
     assert {unit.name for unit in held} >= {"model.embed_tokens", "model.layers.0"}
     assert not trainer._load().model.store.device_cache.frozen
+
+
+def test_a_pass_without_gradients_leaves_the_frozen_weights_as_it_finds_them(trainer_with):
+    """KTO makes one in every step."""
+    held, scores = [], []
+
+    def score():
+        cache = trainer._load().model.store.device_cache
+        before = {unit: weights.data_ptr() for unit, weights in cache.frozen.items()}
+        scores.append(torch.cat(trainer.log_probabilities(ROWS[:2])))
+        held.append(len(before))
+        assert {unit: weights.data_ptr() for unit, weights in cache.frozen.items()} == before
+
+    (trainer := trainer_with(None, callbacks=[at("on_step_end", 2, score)], max_steps=2, **LORA)).train()
+    score()
+    assert held[0] > held[1] == 0 and torch.equal(*scores)
 
 
 @pytest.mark.parametrize(("optim", "master_weights"), [("adamw_8bit", True), ("adamw_torch", False)])
