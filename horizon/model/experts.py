@@ -3,6 +3,11 @@
 Each choice of an expert by a token is a row, and the rows are sorted by expert. Copying tokens to their rows and adding
 rows up by token are each other's gradient, and both only gather, so no sum depends on the order of atomic additions.
 The router's weights are applied before the last projection, whose output backward therefore does not need.
+
+Note [Opaque functions]
+If Dynamo traces into an autograd function, torch 2.11 saves its output even in a block that recomputes everything, and
+the rows are many times the block's input. So these functions go into the graph whole, and only AOTAutograd traces them.
+`is_compiling` is false then, so their caller tells them.
 """
 
 import itertools
@@ -45,13 +50,15 @@ def _forward(experts: Any, hidden: Tensor, choices: Tensor, weights: Tensor) -> 
     first, last = getattr(experts, name), experts.down_proj
     count, dtype, transposed = last.shape[0], last.dtype, experts.is_transposed
     choice_of_row, row_of_choice, expert_of_row, ends = sort_by_expert(choices, count)
-    token_of_row = choice_of_row // choices.shape[1]
-    rows = grouped_linear(_ToRows.apply(hidden.to(dtype), token_of_row, row_of_choice), first, ends, transposed)
+    token_of_row, compiled = choice_of_row // choices.shape[1], torch.compiler.is_compiling()
+    rows = _ToRows.apply(hidden.to(dtype), token_of_row, row_of_choice, compiled)
+    rows = grouped_linear(rows, first, ends, transposed)
     if experts.has_bias:
         rows = rows + _BiasOfRow.apply(getattr(experts, f"{name}_bias"), expert_of_row)
     rows = experts._apply_gate(rows) if experts.has_gate else experts.act_fn(rows)
-    rows = rows * _ToRows.apply(weights.reshape(-1, 1), choice_of_row, row_of_choice.view(-1, 1))
-    output = _ToTokens.apply(grouped_linear(rows.to(dtype), last, ends, transposed), token_of_row, row_of_choice)
+    rows = rows * _ToRows.apply(weights.reshape(-1, 1), choice_of_row, row_of_choice.view(-1, 1), compiled)
+    rows = grouped_linear(rows.to(dtype), last, ends, transposed)
+    output = _ToTokens.apply(rows, token_of_row, row_of_choice, compiled)
     if experts.has_bias:
         weight_of_expert = (_one_hot(choices, count) * weights[..., None]).sum(1)
         output = output + weight_of_expert.to(dtype) @ experts.down_proj_bias
@@ -63,8 +70,8 @@ def _one_hot(indices: Tensor, count: int) -> Tensor:
     return indices[..., None] == torch.arange(count, device=indices.device)
 
 
-def _sum_rows(rows: Tensor, row_of_choice: Tensor) -> Tensor:
-    if not torch.compiler.is_compiling():
+def _sum_rows(rows: Tensor, row_of_choice: Tensor, compiled: bool) -> Tensor:
+    if not compiled:
         return rows[row_of_choice].sum(1)
     # Written out, it is compiled to an element-wise kernel, which is faster than a reduction over so few.
     first, *others = (rows[column] for column in row_of_choice.unbind(1))
@@ -73,28 +80,32 @@ def _sum_rows(rows: Tensor, row_of_choice: Tensor) -> Tensor:
     return total if total.dtype == rows.dtype else total.to(rows.dtype)
 
 
+@torch.compiler.allow_in_graph  # See Note [Opaque functions].
 class _ToRows(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tokens: Tensor, token_of_row: Tensor, row_of_choice: Tensor) -> Tensor:
+    def forward(ctx: Any, tokens: Tensor, token_of_row: Tensor, row_of_choice: Tensor, compiled: bool) -> Tensor:
         ctx.save_for_backward(row_of_choice)
+        ctx.compiled = compiled
         return tokens[token_of_row]
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _sum_rows(gradient, ctx.saved_tensors[0]), None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return _sum_rows(gradient, ctx.saved_tensors[0], ctx.compiled), None, None, None
 
 
+@torch.compiler.allow_in_graph
 class _ToTokens(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, token_of_row: Tensor, row_of_choice: Tensor) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, token_of_row: Tensor, row_of_choice: Tensor, compiled: bool) -> Tensor:
         ctx.save_for_backward(token_of_row)
-        return _sum_rows(rows, row_of_choice)
+        return _sum_rows(rows, row_of_choice, compiled)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient[ctx.saved_tensors[0]], None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return gradient[ctx.saved_tensors[0]], None, None, None
 
 
+@torch.compiler.allow_in_graph
 class _BiasOfRow(torch.autograd.Function):
     """Its gradient is a matrix product, which sums in fp32."""
 

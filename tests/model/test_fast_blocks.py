@@ -10,6 +10,7 @@ from transformers import AutoConfig
 
 from horizon.model import attention, delta_rule, kernel_checks, tiled_attention
 from horizon.model.kernels import Kernels
+from horizon.stream import graphs
 from horizon.stream.schedule import Schedule, Wave
 from tests.helpers import TINY_CONFIGS, tiny_config
 from tests.model.parity import (
@@ -141,11 +142,24 @@ def test_a_block_is_one_graph_for_any_documents(as_on_a_gpu, model_type):
     with rig_of(config, model, torch_compile=True) as rig:
         policies = {block.name: "products" for block in rig.blueprint.costs.blocks}
         rig.step(Schedule([Wave([varying(first)], policies)]), 1.0, train=True)
-        graphs = counters["stats"]["unique_graphs"]
+        compiled = counters["stats"]["unique_graphs"]
         result = rig.step(Schedule([Wave([varying(second)], policies)]), 1 / varying(second).targets, train=True)
         gradients = {name: rig.store.gradient(name) for name in result.touched}
         assert_same_step((result.loss, gradients), plain_step(model, [padded([row]) for row in second]))
-    assert not counters["graph_break"] and counters["stats"]["unique_graphs"] == graphs > 0
+    assert not counters["graph_break"] and counters["stats"]["unique_graphs"] == compiled > 0
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss"])
+def test_a_compiled_block_that_recomputes_saves_none_of_its_experts_rows(as_on_a_gpu, monkeypatch, model_type):
+    """See Note [Opaque functions]."""
+    config, rows, saved, pack = tiny_config(model_type, **FAMILIES[model_type]), documents(70, 9), [], graphs._pack
+    monkeypatch.setattr(graphs, "_pack", lambda movable, tensor: saved.append(tensor.shape) or pack(movable, tensor))
+    model = plain_model(config)
+    step = engine_step(config, model, [flat(rows)], ["recompute"], torch_compile=True)
+    assert_same_step(step, plain_step(model, [padded([row]) for row in rows]))
+    tokens = flat(rows).padded_tokens
+    assert (1, tokens, config.hidden_size) in saved
+    assert not any(tokens * config.num_experts_per_tok in shape for shape in saved)
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_5_moe_text", "gpt_oss"])
