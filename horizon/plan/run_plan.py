@@ -22,7 +22,8 @@ logger = logging.getLogger(__name__)
 
 _COMPILE_SECONDS = 20
 """What compiling adds to a run whose cache is empty. The choice must not depend on the cache, or runs would differ."""
-_SHARE_AFTER_OOM = 0.8
+_SHARES_AFTER_OOM = (0.8, 0.9, 0.95)
+"""Of the budget. The later ones are for a run whose least need is most of it, as with the gradient on the GPU."""
 
 
 class RunPlan:
@@ -86,14 +87,13 @@ class RunPlan:
         return self._completed(Schedule(waves, head_tokens=plan.head_tokens, mlp_tokens=plan.mlp_tokens), self.workload)
 
     def replan_after_oom(self) -> None:
-        budget_bytes = int(_SHARE_AFTER_OOM * self.current.budget_bytes)
-        plan = self.planner.search(self.workload, budget_bytes, self.current)
-        if not self.planner.fits(plan, self.workload):
-            raise HorizonError(
-                "The GPU ran out of memory under the smallest plan: lower max_length, or free more of it"
-            )
-        self.current = plan
-        logger.warning("The GPU ran out of memory. Repeating the step, planned for %.1f GiB.", budget_bytes / 2**30)
+        for share in _SHARES_AFTER_OOM:
+            plan = self.planner.search(self.workload, int(share * self.current.budget_bytes), self.current)
+            if self.planner.fits(plan, self.workload):
+                self.current, budget_gib = plan, plan.budget_bytes / 2**30
+                logger.warning("The GPU ran out of memory. Repeating the step, planned for %.1f GiB.", budget_gib)
+                return
+        raise HorizonError("The GPU ran out of memory under the smallest plan: lower max_length, or free more of it")
 
     def forward_plan(self, workload: Workload) -> Plan:
         """For passes without gradients. Units that the device keeps stay there if the pass fits beside them.

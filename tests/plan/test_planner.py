@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.shapes import model_config
-from horizon import Trainer, TrainingArguments, UsageError, cli
+from horizon import HorizonError, Trainer, TrainingArguments, UsageError, cli
 from horizon.model.blueprint import Blueprint
 from horizon.optim import Hyperparameters
 from horizon.optim import device as device_update
@@ -21,6 +21,7 @@ from horizon.plan.hardware import GIB
 from horizon.plan.memory import WaveShape
 from horizon.plan.planner import MOST_ROUNDED_WAVES
 from horizon.plan.refusal import choose_plan
+from horizon.plan.run_plan import RunPlan
 from horizon.plan.timing import OnDevice
 from tests.engine_helpers import batch_of, rig_of, schedule_of
 from tests.helpers import random_rows, relative_error, tiny_config, tiny_model
@@ -207,6 +208,18 @@ def test_kept_state_is_charged_its_write_back_in_the_steps_that_generate():
     one_way = never.memory.copies_bytes[plan.kept_units] / hardware.link_bytes_per_second
     added = often.estimate(plan, workload).time.total - never.estimate(plan, workload).time.total
     assert plan.kept_units and added > 1.5 * one_way
+
+
+def test_a_run_whose_gradient_fills_most_of_the_gpu_is_planned_again_after_running_out_of_memory():
+    args = TrainingArguments(bf16=True, torch_compile=True, optim="adamw_8bit", offload={"master_weights": False})
+    hardware = Hardware(77 * GIB, 119 * GIB, 16, disk_bytes=60 * GIB)
+    plan = RunPlan(Blueprint(model_config("qwen3-30b-a3b"), args), hardware, Workload(262144, 2048))
+    before = plan.planner.estimate(plan.current, plan.workload).device_bytes
+    assert plan.current.gradients == "device"
+    plan.replan_after_oom()
+    assert plan.planner.estimate(plan.current, plan.workload).device_bytes < 0.95 * before
+    with pytest.raises(HorizonError, match="under the smallest plan"):
+        plan.replan_after_oom()
 
 
 def test_a_frozen_base_gets_memory_before_activations_where_uploads_would_set_the_speed():
