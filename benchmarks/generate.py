@@ -4,7 +4,7 @@ The weights are random, the prompts distinct and of unequal length, and every re
 A timed call includes all of its own work: uploading the weights, reading the prompts and recording its CUDA graph. Only
 compiling is left out. Each run replaces the result that has the same settings.
 
-Equal prompts are transformers' best case: with padding it needs a mask, and then copies the keys for each head.
+With `--equal-prompts` transformers needs no mask, and so need not copy the keys for each head.
 
 Usage: python -m benchmarks.generate --model qwen3-4b --replies 64 256
        python -m benchmarks.generate --model qwen3-14b --replies 64 --gpu-memory 24GiB --no-transformers

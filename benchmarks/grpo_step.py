@@ -4,7 +4,7 @@
     python -m benchmarks.grpo_step --systems horizon --model qwen3-8b --gpu-memory 24GiB --replies 64
 
 The weights and the prompts are random, so nearly every reply has the full length. TRL samples with transformers'
-`generate`, which is fastest on prompts of equal length, and keeps its weights and AdamW's state in bf16. Each system
+`generate`, which needs no mask for equal prompts, and keeps its weights and AdamW's state in bf16. Each system
 runs in a process of its own, and its row replaces any earlier one for the same case in the results.
 """
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.job import MIXED_STEP_TOKENS, PEERS
+from benchmarks.job import HORIZON, MIXED_STEP_TOKENS, PEERS
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "docs/benchmarks.md", ROOT / "docs/multi-gpu.md"]
@@ -199,7 +199,8 @@ def distill_step() -> Table:
 def predictions() -> Table:
     yield ["System", "Model", "Tokens a step", "Host peak", "GPU peak", "Step time"]
     for row in itertools.chain(*map(results, ("throughput", "models", "sweep", "capacity", "quantised"))):
-        if "planned_step_seconds" in (planned := row.get("breakdown", {})):
+        # A system that is named after a commit has that commit's planner.
+        if HORIZON.fullmatch(row["system"]) and "planned_step_seconds" in (planned := row.get("breakdown", {})):
             step_seconds = row.get("means", planned)["planned_step_seconds"]
             predicted = planned["planned_host_bytes"], planned["planned_gpu_bytes"], step_seconds
             measured = row["host_peak_gib"] * 2**30, row["gpu_peak_gib"] * 2**30, _seconds(row)

@@ -30,12 +30,10 @@ def refuse_quantised(config: PreTrainedConfig) -> None:
         if settings := getattr(part, _KEY, None):
             form = _form_or_name(settings if isinstance(settings, dict) else settings.to_dict(), config.to_dict())
             if isinstance(form, QuantisedForm):
-                raise UsageError(
-                    f"{model} is quantised ({form.name}), and Horizon dequantises only from files: "
-                    f"pass its folder or its Hub id"
-                    + ", and give the trainer any quantization_config that it was loaded with"
-                    * isinstance(form, Nf4)
-                )
+                fix = "pass its folder or its Hub id"
+                if isinstance(form, Nf4):
+                    fix += ", and give the trainer any quantization_config that it was loaded with"
+                raise UsageError(f"{model} is quantised ({form.name}), and Horizon dequantises only from files: {fix}")
             raise UsageError(
                 f"{model} is quantised ({form}) in a form that Horizon does not read: "
                 f"use its unquantised release, or one in block-scaled FP8, MXFP4 or bitsandbytes' NF4"
