@@ -23,6 +23,7 @@ import torch
 from benchmarks.environment import hardware, run_id, versions
 from benchmarks.peers import generating_without_cudnn
 from benchmarks.shapes import SHAPES, model_config, random_model
+from benchmarks.throughput import merge
 from horizon import TrainingArguments
 from horizon.checkpoint.source import Source
 from horizon.generate import Reply, Sampling
@@ -120,7 +121,6 @@ def main(arguments: list[str] | None = None) -> None:
     config = model_config(options.model, options.layers)
     args = TrainingArguments(bf16=True, offload={"gpu_memory": options.gpu_memory})
     source = Source(config, args)
-    results = json.loads(options.out.read_text()) if options.out.exists() else []
     with closing(FrozenModel(source, frozen_blueprint(source, args))) as frozen:
         for count in options.replies:
             prompts = random_prompts(count, options.prompt_tokens, config.vocab_size, equal=options.equal_prompts)
@@ -131,9 +131,8 @@ def main(arguments: list[str] | None = None) -> None:
                 peer = measure_transformers(frozen, prompts, replies, options.new_tokens)
                 row |= peer | {"speed_ratio": row["tokens_per_second"] / peer["transformers_tokens_per_second"]}
                 print(json.dumps(settings | row), flush=True)
-            results = [other for other in results if not settings.items() <= other.items()]
-            results.append(settings | row | {"hardware": hardware(), "versions": versions(), "run": run_id()})
-            options.out.write_text(json.dumps(results, indent=2) + "\n")
+            machine = {"hardware": hardware(), "versions": versions(), "run": run_id()}
+            merge(settings | row | machine, options.out, _SETTINGS)
 
 
 if __name__ == "__main__":
