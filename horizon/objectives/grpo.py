@@ -163,8 +163,7 @@ class GroupRelativePolicy(Objective):
         rows = [_row(*each) for each in zip(rollouts, advantages.tolist(), masked, strict=True)]
         if args.beta:
             self._add_scores(rows, REFERENCE, models.score_with_reference)
-        if group_size > 1:  # An evaluation may have one reply to each prompt, which has no advantage.
-            self._warn_of_idle_replies(totals, advantages, masked)
+        self._warn_of_idle_replies(totals, advantages, masked, group_size)
 
         metrics = _means((name, value) for part in parts for name, values in part.metrics.items() for value in values)
         metrics = self._reward_metrics(rewards, totals) | {"frac_reward_zero_std": unvarying} | metrics
@@ -224,10 +223,13 @@ class GroupRelativePolicy(Objective):
         extremes = {name: EXTREMES[name](values) for name, values in _by_name(found).items()}
         return _means(pair for batch in finished.batches for pair in batch.metrics.items()) | extremes
 
-    def _warn_of_idle_replies(self, totals: np.ndarray, advantages: np.ndarray, masked: np.ndarray) -> None:
+    def _warn_of_idle_replies(
+        self, totals: np.ndarray, advantages: np.ndarray, masked: np.ndarray, group_size: int
+    ) -> None:
         """Once for each cause."""
         unscored = np.isnan(totals)
-        all_alike = not unscored.all() and np.allclose(advantages, 0)
+        # An evaluation may have one reply to each prompt, which has no advantage.
+        all_alike = group_size > 1 and not unscored.all() and np.allclose(advantages, 0)
         causes = {
             "Every reward function gave None for some replies, so nothing is learnt from those.": unscored.any(),
             "Every reply of a generation batch was cut, and so masked. Raise max_completion_length.": masked.all(),
