@@ -79,7 +79,10 @@ def measure(system: str, options: argparse.Namespace) -> dict[str, Any]:
     }
     if system == "horizon":
         settings["offload"] = {"gpu_memory": options.gpu_memory}
-    elif system == "trl-no-checkpointing":
+    else:
+        # On an H100 TRL pads even equal prompts, for cuDNN's sake, and the mask makes sampling several times slower.
+        settings["pad_to_multiple_of"] = None
+    if system == "trl-no-checkpointing":
         settings["gradient_checkpointing"] = False
     library, timer = (
         importlib.import_module(system.partition("-")[0]),
