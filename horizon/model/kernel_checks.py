@@ -1,4 +1,4 @@
-"""Checking a Triton kernel's gradients on this GPU before a run trusts it.
+"""Checking a Triton kernel's results on this GPU before a run trusts it.
 
 Some releases of Triton compile some kernels wrongly for some GPUs, and nothing but the numbers shows it. So each kernel
 is held against plain torch in fp32, for the model's own sizes of heads. A pass is remembered.
@@ -39,7 +39,7 @@ class Check:
     kind: str
     sizes: tuple[Any, ...]
     error: Callable[[], float]
-    """Runs it, and gives the largest relative error of its output and gradients."""
+    """Runs it, and gives the largest relative error of its output and any gradients."""
 
     def fault(self) -> str | None:
         if tool := missing_build_tool():
@@ -52,6 +52,15 @@ class Check:
         except Exception as failure:  # Triton's compiler and another project's code run here.
             return f"it fails with {type(failure).__name__}: {first_paragraph(failure)[:200]}"
         return None if error <= TOLERANCE else f"its results are off by {error:.0%}"
+
+    def warn(self, fault: str) -> None:
+        logger.warning(
+            "The kernel for %s is not used, because on this GPU with Triton %s %s. Plain PyTorch takes its place, "
+            "which is slower and needs more memory.",
+            self.kind,
+            _version("triton"),
+            fault,
+        )
 
 
 def checks_for(model: PreTrainedModel, device: torch.device) -> Iterator[Check]:
@@ -77,13 +86,7 @@ def trusted_kernels(model: PreTrainedModel, device: torch.device) -> frozenset[s
     for check in checks_for(model, device):
         key = [check.kind, check.sizes, torch.cuda.get_device_name(device), _versions(), can_compile()]
         if fault := remembered("kernel", key, check.fault, worth_keeping=lambda fault: fault is None):
-            logger.warning(
-                "The kernel for %s is not used, because on this GPU with Triton %s %s. Plain PyTorch takes its place, "
-                "which is slower and needs more memory.",
-                check.kind,
-                _version("triton"),
-                fault,
-            )
+            check.warn(fault)
         passed[check.kind] = passed.get(check.kind, True) and not fault
     return frozenset(kind for kind, ok in passed.items() if ok)
 
@@ -99,7 +102,7 @@ def _versions() -> list[str]:
 
 
 def attention_error(heads: attention.Heads, device: torch.device, dtype: torch.dtype = torch.bfloat16) -> float:
-    draw, tokens = _drawer(device, dtype), sum(_LENGTHS)
+    draw, tokens = drawer(device, dtype), sum(_LENGTHS)
     operands = [draw(tokens, 4, heads.key_size), draw(tokens, 2, heads.key_size), draw(tokens, 2, heads.value_size)]
     bounds = torch.tensor([0, *itertools.accumulate(_LENGTHS)], dtype=torch.int32, device=device)
 
@@ -119,7 +122,7 @@ def attention_error(heads: attention.Heads, device: torch.device, dtype: torch.d
 
 
 def scan_error(layer: nn.Module, device: torch.device) -> float:
-    draw, tokens = _drawer(device, torch.bfloat16), sum(_LENGTHS)
+    draw, tokens = drawer(device, torch.bfloat16), sum(_LENGTHS)
     key_heads, heads, key_size, value_size = scans.sizes_of(layer)
     # A slow decay, so that the state reaches across chunks.
     decay, beta = -0.03 * draw(tokens, heads).float().abs(), draw(tokens, heads).sigmoid()
@@ -134,7 +137,7 @@ def scan_error(layer: nn.Module, device: torch.device) -> float:
     return _largest_error(kernel, functools.partial(_each_document, plain), operands, draw(tokens, heads, value_size))
 
 
-def _drawer(device: torch.device, dtype: torch.dtype) -> Callable[..., Tensor]:
+def drawer(device: torch.device, dtype: torch.dtype) -> Callable[..., Tensor]:
     generator = torch.Generator().manual_seed(0)
     return lambda *shape: torch.randn(shape, generator=generator).to(device, dtype)
 

@@ -4,6 +4,7 @@ The span comes from the mask that the model itself asks for. For one query, padd
 one unbroken run of keys.
 """
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -13,16 +14,20 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.masking_utils import sdpa_mask
 
-from horizon.model.attention import flash_takes
+from horizon.model.attention import kernels_run
+from horizon.model.kernel_checks import Check, drawer
+from horizon.model.tiled_attention import MAX_HEAD_SIZE
 
 _NAME = "horizon_spans"
+_CHECKED_COLUMNS, _CHECKED_SPANS = 300, [(0, 300), (299, 1), (17, 130)]
+"""Starts and lengths: of several tiles, and ending within one."""
 
 
 class Spans(NamedTuple):
     """It stands for the attention mask. It is no tensor, so a model that computes with its mask fails loudly."""
 
     starts: Tensor
-    """Counted through all rows laid end to end, and followed by where those end."""
+    """Counted through all rows laid end to end."""
     lengths: Tensor
 
 
@@ -57,7 +62,7 @@ def using_attention(model: PreTrainedModel, name: str) -> Iterator[None]:
 def _spans(**given: Any) -> Spans:
     seen = sdpa_mask(**given | {"allow_is_causal_skip": False})[:, 0, 0].int()  # [rows, columns]
     rows, columns = seen.shape
-    starts = torch.arange(rows + 1, device=seen.device) * columns + nn.functional.pad(seen.argmax(1), (0, 1))
+    starts = torch.arange(rows, device=seen.device) * columns + seen.argmax(1)
     spans = Spans(starts.int(), seen.sum(1, dtype=torch.int32))
     for tensor in spans:
         torch._dynamo.maybe_mark_dynamic(tensor, 0)
@@ -85,12 +90,11 @@ def _attend(
     queries: Tensor, keys: Tensor, values: Tensor, starts: Tensor, lengths: Tensor, scale: float | None
 ) -> Tensor:
     """All are [rows, queries or columns, key_heads, head_dim], as is the result."""
-    if flash_takes(queries, values) and not torch.version.hip:
-        return _flash(queries, keys, values, Spans(starts, lengths), scale)
-    offsets = torch.arange(keys.shape[:2].numel(), device=keys.device).view(keys.shape[:2]) - starts[:-1, None]
-    seen = ((offsets >= 0) & (offsets < lengths[:, None]))[:, None, None]
-    q, k, v = (tensor.transpose(1, 2) for tensor in (queries, keys, values))
-    return nn.functional.scaled_dot_product_attention(q, k, v, seen, scale=scale).transpose(1, 2).contiguous()
+    key_size, value_size = keys.shape[-1], values.shape[-1]
+    suits = kernels_run(queries.device, queries.dtype) and max(key_size, value_size) <= MAX_HEAD_SIZE
+    trusted = suits and _kernel_passes((*queries.shape[1:], value_size), queries.device)
+    attend = _with_kernel if trusted else _with_mask
+    return attend(queries, keys, values, Spans(starts, lengths), key_size**-0.5 if scale is None else scale)
 
 
 @_attend.register_fake
@@ -98,15 +102,39 @@ def _(queries: Tensor, keys: Tensor, values: Tensor, starts: Tensor, lengths: Te
     return queries.new_empty(*queries.shape[:-1], values.shape[-1])
 
 
-def _flash(queries: Tensor, keys: Tensor, values: Tensor, spans: Spans, scale: float | None) -> Tensor:
-    """Given `seqused_k`, the variable-length kernel takes its bounds of the keys only as where each row's start."""
-    rows, count = queries.shape[:2]
-    bounds = torch.arange(0, (rows + 1) * count, count, dtype=torch.int32, device=queries.device)
-    q, k, v = (tensor.contiguous().flatten(0, 1) for tensor in (queries, keys, values))
-    output = torch.ops.aten._flash_attention_forward.default(
-        q, k, v, bounds, spans.starts, count, keys.shape[1], 0.0, False, False, scale=scale, seqused_k=spans.lengths
-    )[0]
-    return output.unflatten(0, (rows, count))
+def _with_kernel(queries: Tensor, keys: Tensor, values: Tensor, spans: Spans, scale: float) -> Tensor:
+    from horizon.model.span_attention_kernel import launch  # A build of torch for the CPU has no Triton.
+
+    return launch(queries, keys, values, *spans, scale)
+
+
+def _with_mask(queries: Tensor, keys: Tensor, values: Tensor, spans: Spans, scale: float) -> Tensor:
+    offsets = torch.arange(keys.shape[:2].numel(), device=keys.device).view(keys.shape[:2]) - spans.starts[:, None]
+    seen = ((offsets >= 0) & (offsets < spans.lengths[:, None]))[:, None, None]
+    q, k, v = (tensor.transpose(1, 2) for tensor in (queries, keys, values))
+    return nn.functional.scaled_dot_product_attention(q, k, v, seen, scale=scale).transpose(1, 2).contiguous()
+
+
+@functools.cache
+def _kernel_passes(sizes: tuple[int, ...], device: torch.device) -> bool:
+    """The first call waits for the device. That is in the step which runs before a CUDA graph is recorded."""
+    check = Check("attention to the cache", sizes, functools.partial(kernel_error, sizes, device))
+    if fault := check.fault():
+        check.warn(fault)
+    return not fault
+
+
+def kernel_error(sizes: tuple[int, ...], device: torch.device, dtype: torch.dtype = torch.bfloat16) -> float:
+    """Against plain torch in fp32. `sizes` are a key head's queries, the key heads, and a key's and a value's size."""
+    count, key_heads, key_size, value_size = sizes
+    draw, rows, scale = drawer(device, dtype), len(_CHECKED_SPANS), key_size**-0.5
+    starts, lengths = torch.tensor(_CHECKED_SPANS, dtype=torch.int32, device=device).T
+    spans = Spans(starts + _CHECKED_COLUMNS * torch.arange(rows, dtype=torch.int32, device=device), lengths)
+    shapes = (count, key_size), (_CHECKED_COLUMNS, key_size), (_CHECKED_COLUMNS, value_size)
+    queries, keys, values = (draw(rows, tokens, key_heads, size) for tokens, size in shapes)
+    exact = _with_mask(queries.float(), keys.float(), values.float(), spans, scale).flatten(1)
+    found = _with_kernel(queries, keys, values, spans, scale).flatten(1)
+    return float(((found - exact).norm(dim=1) / exact.norm(dim=1)).nan_to_num(1.0).max())
 
 
 AttentionInterface.register(_NAME, _attention)

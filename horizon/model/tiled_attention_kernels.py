@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_LOG2_E = tl.constexpr(1.4426950408889634)
+LOG2_E = tl.constexpr(1.4426950408889634)
 _SIZES = ["tokens", "heads", "key_heads", "window"]
 """Triton would compile again whenever one of these became, or stopped being, a multiple of 16."""
 
@@ -55,7 +55,7 @@ def _addresses(
 
 
 @triton.jit
-def _load(
+def load_tile(
     tensor: tl.tensor,
     first: tl.tensor,
     tokens: tl.tensor,
@@ -69,7 +69,7 @@ def _load(
 
 
 @triton.jit
-def _store(
+def store_tile(
     tile: tl.tensor,
     tensor: tl.tensor,
     first: tl.tensor,
@@ -90,9 +90,9 @@ def _scores(
     products = tl.dot(left, tl.trans(right))
     if CAPPED:
         squashed = 2 * tl.sigmoid(products * (2 * scale / cap)) - 1  # tanh
-        return squashed * (cap * _LOG2_E), 1 - squashed * squashed
+        return squashed * (cap * LOG2_E), 1 - squashed * squashed
     else:
-        return products * (scale * _LOG2_E), 1.0
+        return products * (scale * LOG2_E), 1.0
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -120,22 +120,24 @@ def _forward(
     first, head = (tl.cdiv(tokens, OWN) - 1 - tl.program_id(0) // heads) * OWN, tl.program_id(0) % heads
     key_head, rows = head // (heads // key_heads), first + tl.arange(0, OWN)
     earliest = tl.maximum(tl.load(starts + rows, rows < tokens, other=tokens), rows - window + 1)
-    query = _load(queries, first, tokens, head, heads, OWN, KEY_SIZE)
+    query = load_tile(queries, first, tokens, head, heads, OWN, KEY_SIZE)
     # A sink is one more score, whose value is zero.
-    largest = tl.zeros([OWN], tl.float32) + tl.load(sinks + head) * _LOG2_E
+    largest = tl.zeros([OWN], tl.float32) + tl.load(sinks + head) * LOG2_E
     total = tl.full([OWN], 1.0, tl.float32)
     output = tl.zeros([OWN, max(triton.next_power_of_2(VALUE_SIZE), 16)], tl.float32)
     for start in range(tl.min(earliest), tl.minimum(first + OWN, tokens), OTHER):
         at = tl.cast(start, tl.int32)
         columns = at + tl.arange(0, OTHER)[None, :]
-        scores, _ = _scores(query, _load(keys, at, tokens, key_head, key_heads, OTHER, KEY_SIZE), scale, cap, CAPPED)
+        scores, _ = _scores(
+            query, load_tile(keys, at, tokens, key_head, key_heads, OTHER, KEY_SIZE), scale, cap, CAPPED
+        )
         scores = tl.where((columns >= earliest[:, None]) & (columns <= rows[:, None]), scores, float("-inf"))
         new_largest = tl.maximum(largest, tl.max(scores, 1))
         weights, shrink = tl.exp2(scores - new_largest[:, None]), tl.exp2(largest - new_largest)
         total, largest = total * shrink + tl.sum(weights, 1), new_largest
-        value = _load(values, at, tokens, key_head, key_heads, OTHER, VALUE_SIZE)
+        value = load_tile(values, at, tokens, key_head, key_heads, OTHER, VALUE_SIZE)
         output = tl.dot(weights.to(value.dtype), value, output * shrink[:, None])
-    _store(output / total[:, None], outputs, first, tokens, head, heads, VALUE_SIZE)
+    store_tile(output / total[:, None], outputs, first, tokens, head, heads, VALUE_SIZE)
     tl.store(log_sums + head.to(tl.int64) * tokens + rows, largest + tl.log2(total), rows < tokens)
 
 
@@ -166,24 +168,24 @@ def _query_gradient(
     first, head = (tl.cdiv(tokens, OWN) - 1 - tl.program_id(0) // heads) * OWN, tl.program_id(0) % heads
     key_head, rows = head // (heads // key_heads), first + tl.arange(0, OWN)
     earliest = tl.maximum(tl.load(starts + rows, rows < tokens, other=tokens), rows - window + 1)
-    incoming = _load(output_gradients, first, tokens, head, heads, OWN, VALUE_SIZE)
-    output = _load(outputs, first, tokens, head, heads, OWN, VALUE_SIZE)
+    incoming = load_tile(output_gradients, first, tokens, head, heads, OWN, VALUE_SIZE)
+    output = load_tile(outputs, first, tokens, head, heads, OWN, VALUE_SIZE)
     mean, places = tl.sum(incoming.to(tl.float32) * output.to(tl.float32), 1), head.to(tl.int64) * tokens + rows
     tl.store(means + places, mean, rows < tokens)
     log_sum = tl.load(log_sums + places, rows < tokens, other=0.0)
-    query = _load(queries, first, tokens, head, heads, OWN, KEY_SIZE)
+    query = load_tile(queries, first, tokens, head, heads, OWN, KEY_SIZE)
     gradient = tl.zeros(query.shape, tl.float32)
     for start in range(tl.min(earliest), tl.minimum(first + OWN, tokens), OTHER):
         at = tl.cast(start, tl.int32)
         columns = at + tl.arange(0, OTHER)[None, :]
-        key = _load(keys, at, tokens, key_head, key_heads, OTHER, KEY_SIZE)
-        value = _load(values, at, tokens, key_head, key_heads, OTHER, VALUE_SIZE)
+        key = load_tile(keys, at, tokens, key_head, key_heads, OTHER, KEY_SIZE)
+        value = load_tile(values, at, tokens, key_head, key_heads, OTHER, VALUE_SIZE)
         scores, slopes = _scores(query, key, scale, cap, CAPPED)
         seen = (columns >= earliest[:, None]) & (columns <= rows[:, None])
         weights = tl.where(seen, tl.exp2(scores - log_sum[:, None]), 0.0)
         score_gradients = weights * (tl.dot(incoming, tl.trans(value)) - mean[:, None]) * slopes
         gradient = tl.dot(score_gradients.to(key.dtype), key, gradient)
-    _store(gradient * scale, query_gradients, first, tokens, head, heads, KEY_SIZE)
+    store_tile(gradient * scale, query_gradients, first, tokens, head, heads, KEY_SIZE)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -213,15 +215,15 @@ def _key_value_gradients(
     first, key_head = tl.program_id(0) // key_heads * OWN, tl.program_id(0) % key_heads
     group, rows = heads // key_heads, first + tl.arange(0, OWN)
     limits = tl.minimum(tl.load(ends + rows, rows < tokens, other=0), rows + window)
-    key = _load(keys, first, tokens, key_head, key_heads, OWN, KEY_SIZE)
-    value = _load(values, first, tokens, key_head, key_heads, OWN, VALUE_SIZE)
+    key = load_tile(keys, first, tokens, key_head, key_heads, OWN, KEY_SIZE)
+    value = load_tile(values, first, tokens, key_head, key_heads, OWN, VALUE_SIZE)
     key_gradient, value_gradient = tl.zeros(key.shape, tl.float32), tl.zeros(value.shape, tl.float32)
     tiles = tl.cdiv(tl.max(limits) - first, OTHER)
     for step in range(tiles * group):
         at, head = first + step % tiles * OTHER, key_head * group + step // tiles
         columns = at + tl.arange(0, OTHER)
-        query = _load(queries, at, tokens, head, heads, OTHER, KEY_SIZE)
-        incoming = _load(output_gradients, at, tokens, head, heads, OTHER, VALUE_SIZE)
+        query = load_tile(queries, at, tokens, head, heads, OTHER, KEY_SIZE)
+        incoming = load_tile(output_gradients, at, tokens, head, heads, OTHER, VALUE_SIZE)
         places = head.to(tl.int64) * tokens + columns
         log_sum = tl.load(log_sums + places, columns < tokens, other=0.0)
         mean = tl.load(means + places, columns < tokens, other=0.0)
@@ -231,8 +233,8 @@ def _key_value_gradients(
         value_gradient = tl.dot(weights.to(incoming.dtype), incoming, value_gradient)
         score_gradients = weights * (tl.dot(value, tl.trans(incoming)) - mean[None, :]) * slopes
         key_gradient = tl.dot(score_gradients.to(query.dtype), query, key_gradient)
-    _store(key_gradient * scale, key_gradients, first, tokens, key_head, key_heads, KEY_SIZE)
-    _store(value_gradient, value_gradients, first, tokens, key_head, key_heads, VALUE_SIZE)
+    store_tile(key_gradient * scale, key_gradients, first, tokens, key_head, key_heads, KEY_SIZE)
+    store_tile(value_gradient, value_gradients, first, tokens, key_head, key_heads, VALUE_SIZE)
 
 
 class Launcher:

@@ -52,8 +52,10 @@ def test_bf16_replies_are_the_models_and_memory_goes_back(model_type, changes, c
         assert (torch.tensor(reply.log_probabilities) - expected).abs().median() < 0.05
 
 
-@pytest.mark.parametrize(("heads", "key_heads", "head_dim"), [(32, 8, 128), (4, 4, 64), (8, 1, 256)])
-def test_the_flash_kernel_reads_each_rows_span_and_nothing_else(heads, key_heads, head_dim):
+@pytest.mark.parametrize(
+    ("heads", "key_heads", "head_dim"), [(32, 8, 128), (4, 4, 64), (8, 1, 256), (8, 2, 512), (71, 1, 80)]
+)
+def test_the_kernel_reads_each_rows_span_and_nothing_else(heads, key_heads, head_dim):
     spans, width = [(0, 300), (299, 1), (17, 130), (64, 64), (5, 3)], 300
     query = torch.randn(5, heads, 1, head_dim, device="cuda").bfloat16()
     tables = torch.full((2, 5, width, key_heads, head_dim), torch.nan, device="cuda").bfloat16()
@@ -61,7 +63,7 @@ def test_the_flash_kernel_reads_each_rows_span_and_nothing_else(heads, key_heads
     for row, (start, length) in enumerate(spans):
         k, v = tables[:, row, start : start + length].normal_().transpose(1, 2).float()
         expected.append(torch.nn.functional.scaled_dot_product_attention(query[row].float(), k, v, enable_gqa=True))
-    starts = [row * width + start for row, (start, _) in enumerate(spans)] + [5 * width]
+    starts = [row * width + start for row, (start, _) in enumerate(spans)]
     given = (torch.tensor(each, dtype=torch.int32, device="cuda") for each in (starts, [n for _, n in spans]))
     output, _ = span_attention._attention(None, query, *tables.transpose(2, 3), span_attention.Spans(*given))
     torch.testing.assert_close(output.float(), torch.stack(expected).transpose(1, 2), atol=0.03, rtol=0.02)

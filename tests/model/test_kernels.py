@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from horizon.config import TrainingArguments
-from horizon.model import attention, delta_rule, kernel_checks
+from horizon.model import attention, delta_rule, kernel_checks, span_attention
 from horizon.model.attention import Heads
 from horizon.model.blueprint import Blueprint
 from horizon.model.experts import grouped_linear, sort_by_expert
@@ -23,8 +23,11 @@ INTERPRETED = """
 import torch
 from horizon.model.attention import Heads
 from horizon.model.kernel_checks import attention_error
+from horizon.model.span_attention import kernel_error
 for heads in Heads(16, 16, sinks=True), Heads(24, 16, capped=True):
     print(attention_error(heads, torch.device("cpu"), torch.float32))
+for sizes in (1, 2, 128, 128), (18, 1, 24, 16):
+    print(kernel_error(sizes, torch.device("cpu"), torch.float32))
 """
 
 
@@ -33,7 +36,7 @@ def test_the_attention_kernels_in_tritons_interpreter():
     variables = os.environ | {"TRITON_INTERPRET": "1"}
     done = subprocess.run([sys.executable, "-c", INTERPRETED], env=variables, capture_output=True, text=True)
     errors = [float(line) for line in done.stdout.split()]
-    assert len(errors) == 2 and max(errors) < 1e-5, done.stderr
+    assert len(errors) == 4 and max(errors) < 1e-5, done.stderr
 
 
 @pytest.mark.gpu
@@ -90,6 +93,20 @@ def attention_kernel(monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a card")
     monkeypatch.setattr(kernel_checks, "tiled_attention", kernel)
     return kernel
+
+
+@pytest.mark.parametrize("factor", [1.01, 1.1, torch.nan])
+def test_a_wrong_kernel_for_the_cache_is_left_out(monkeypatch, caplog, factor):
+    monkeypatch.setattr(span_attention, "kernels_run", lambda device, dtype: True)
+    monkeypatch.setattr(span_attention, "_with_kernel", lambda *given: factor * span_attention._with_mask(*given))
+    monkeypatch.setattr(span_attention, "_kernel_passes", span_attention._kernel_passes.__wrapped__)
+    query, key, value = torch.randn(3, 1, 2, 9, 16)
+    spans = span_attention.Spans(torch.tensor([2]), torch.tensor([7]))
+    output, _ = span_attention._attention(None, query[:, :, :1], key, value, spans)
+    exact = torch.nn.functional.scaled_dot_product_attention(query[:, :, :1], key[:, :, 2:], value[:, :, 2:])
+    within_tolerance = factor == 1.01
+    torch.testing.assert_close(output.transpose(1, 2), exact * (factor if within_tolerance else 1))
+    assert ("The kernel for attention to the cache is not used" in caplog.text) != within_tolerance
 
 
 def trusted(model_type):
