@@ -64,13 +64,16 @@ def enable_flat_batches(model: PreTrainedModel) -> None:
         config._attn_implementation = f"horizon_{config._attn_implementation}"
 
 
+def has_known_attention(model: PreTrainedModel) -> bool:
+    """Whether it is SDPA, or is the model's own only for the sake of a soft cap or sinks."""
+    uses_sdpa = model.config.get_text_config()._attn_implementation.endswith("sdpa")
+    return uses_sdpa or any(heads.capped or heads.sinks for heads in all_heads(model))
+
+
 def suits_kernels(model: PreTrainedModel) -> bool:
     """Whether on a GPU, in bf16, every layer's attention over a flat batch is one operator that a graph can hold."""
-    found = all_heads(model)
-    uses_sdpa = model.config.get_text_config()._attn_implementation.endswith("sdpa")
-    known = uses_sdpa or any(heads.capped or heads.sinks for heads in found)
-    fit = all(max(heads.key_size, heads.value_size) <= MAX_HEAD_SIZE for heads in found)
-    return known and fit and not drops_attention(model.config)
+    fit = all(max(heads.key_size, heads.value_size) <= MAX_HEAD_SIZE for heads in all_heads(model))
+    return has_known_attention(model) and fit and not drops_attention(model.config)
 
 
 def _eager_attention(module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, Any]:

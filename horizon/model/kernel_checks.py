@@ -28,7 +28,7 @@ TOLERANCE = 0.03
 """Several times bf16's rounding, and far below the errors of 0.5 that have been reported for miscompiled kernels."""
 _LENGTHS = [333, 1, 70, 130]
 """Documents that span several tiles, and that end within one."""
-_WINDOW, _CAP = 200, 2.0
+_WINDOW, CHECKED_CAP = 200, 2.0
 ATTENTION, SCAN = "attention", "linear attention"
 
 
@@ -107,7 +107,7 @@ def attention_error(heads: attention.Heads, device: torch.device, dtype: torch.d
     bounds = torch.tensor([0, *itertools.accumulate(_LENGTHS)], dtype=torch.int32, device=device)
 
     def scoring(sinks: Tensor | None = None) -> Scoring:
-        return Scoring(heads.key_size**-0.5, _WINDOW, _CAP * heads.capped, sinks)
+        return Scoring(heads.key_size**-0.5, _WINDOW, CHECKED_CAP * heads.capped, sinks)
 
     def plain(*given: Tensor) -> Tensor:
         return _each_document(functools.partial(plain_attention, scoring(*given[3:])), *given[:3])

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.masking_utils import sdpa_mask
 
-from horizon.model.attention import kernels_run
-from horizon.model.kernel_checks import Check, drawer
-from horizon.model.tiled_attention import MAX_HEAD_SIZE
+from horizon.model.attention import Heads, has_known_attention, kernels_run
+from horizon.model.kernel_checks import CHECKED_CAP, Check, drawer
+from horizon.model.tiled_attention import MAX_HEAD_SIZE, Scoring
 
 _NAME = "horizon_spans"
 _CHECKED_COLUMNS, _CHECKED_SPANS = 300, [(0, 300), (299, 1), (17, 130)]
@@ -42,10 +42,10 @@ def uses_attention_interface(model: PreTrainedModel) -> bool:
 
 
 def step_attention(model: PreTrainedModel) -> str:
-    """The attention for steps of one token. Soft caps, sinks, ALiBi and indexers need the model's own, with a mask."""
+    """The attention for steps of one token. ALiBi and indexers need the model's own, with a mask."""
     config = model.config.get_text_config()
     changes_mask = getattr(config, "alibi", False) or hasattr(config, "index_topk")
-    plain = own_attention(model) == "sdpa" and uses_attention_interface(model) and not changes_mask
+    plain = has_known_attention(model) and uses_attention_interface(model) and not changes_mask
     return _NAME if plain else own_attention(model)
 
 
@@ -76,64 +76,80 @@ def _attention(
     value: Tensor,
     attention_mask: Spans,
     scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     # The heads that share a key head are treated as that many queries of one head, so each key is read once.
     queries = query[:, :, 0].unflatten(1, (key.shape[1], -1)).transpose(1, 2).contiguous()
-    output = _attend(queries, key.transpose(1, 2), value.transpose(1, 2), *attention_mask, scaling)
+    scoring = scaling or query.shape[-1] ** -0.5, float(softcap or 0), s_aux
+    output = _attend(queries, key.transpose(1, 2), value.transpose(1, 2), *attention_mask, *scoring)
     return output.transpose(1, 2).flatten(1, 2)[:, None], None
 
 
 # An operator, so that the compiler passes the cache as it lies, and never copies it into a layout that it prefers.
 @torch.library.custom_op("horizon::attend_to_spans", mutates_args=())
 def _attend(
-    queries: Tensor, keys: Tensor, values: Tensor, starts: Tensor, lengths: Tensor, scale: float | None
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    starts: Tensor,
+    lengths: Tensor,
+    scale: float,
+    cap: float,
+    sinks: Tensor | None,
 ) -> Tensor:
-    """All are [rows, queries or columns, key_heads, head_dim], as is the result."""
-    key_size, value_size = keys.shape[-1], values.shape[-1]
-    suits = kernels_run(queries.device, queries.dtype) and max(key_size, value_size) <= MAX_HEAD_SIZE
-    trusted = suits and _kernel_passes((*queries.shape[1:], value_size), queries.device)
-    attend = _with_kernel if trusted else _with_mask
-    return attend(queries, keys, values, Spans(starts, lengths), key_size**-0.5 if scale is None else scale)
+    """The first three are [rows, queries or columns, key_heads, head_dim], as is the result."""
+    heads = Heads(keys.shape[-1], values.shape[-1], capped=bool(cap), sinks=sinks is not None)
+    suits = kernels_run(queries.device, queries.dtype) and max(heads.key_size, heads.value_size) <= MAX_HEAD_SIZE
+    attend = _with_kernel if suits and _kernel_passes(heads, *queries.shape[1:3], queries.device) else _with_mask
+    return attend(Scoring(scale, cap=cap, sinks=sinks), queries, keys, values, Spans(starts, lengths))
 
 
 @_attend.register_fake
-def _(queries: Tensor, keys: Tensor, values: Tensor, starts: Tensor, lengths: Tensor, scale: float | None) -> Tensor:
+def _(queries: Tensor, keys: Tensor, values: Tensor, *_: Any) -> Tensor:
     return queries.new_empty(*queries.shape[:-1], values.shape[-1])
 
 
-def _with_kernel(queries: Tensor, keys: Tensor, values: Tensor, spans: Spans, scale: float) -> Tensor:
+def _with_kernel(scoring: Scoring, queries: Tensor, keys: Tensor, values: Tensor, spans: Spans) -> Tensor:
     from horizon.model.span_attention_kernel import launch  # A build of torch for the CPU has no Triton.
 
-    return launch(queries, keys, values, *spans, scale)
+    return launch(scoring, queries, keys, values, *spans)
 
 
-def _with_mask(queries: Tensor, keys: Tensor, values: Tensor, spans: Spans, scale: float) -> Tensor:
+def _with_mask(scoring: Scoring, queries: Tensor, keys: Tensor, values: Tensor, spans: Spans) -> Tensor:
     offsets = torch.arange(keys.shape[:2].numel(), device=keys.device).view(keys.shape[:2]) - spans.starts[:, None]
     seen = ((offsets >= 0) & (offsets < spans.lengths[:, None]))[:, None, None]
     q, k, v = (tensor.transpose(1, 2) for tensor in (queries, keys, values))
-    return nn.functional.scaled_dot_product_attention(q, k, v, seen, scale=scale).transpose(1, 2).contiguous()
+    if scoring.cap or scoring.sinks is not None:
+        output = scoring.weights((q @ k.mT).flatten(1, 2)[:, :, None], ~seen).reshape(*q.shape[:3], -1).to(v.dtype) @ v
+    else:
+        output = nn.functional.scaled_dot_product_attention(q, k, v, seen, scale=scoring.scale)
+    return output.transpose(1, 2).contiguous()
 
 
 @functools.cache
-def _kernel_passes(sizes: tuple[int, ...], device: torch.device) -> bool:
+def _kernel_passes(heads: Heads, count: int, key_heads: int, device: torch.device) -> bool:
     """The first call waits for the device. That is in the step which runs before a CUDA graph is recorded."""
-    check = Check("attention to the cache", sizes, functools.partial(kernel_error, sizes, device))
+    check = Check("attention to the cache", heads, functools.partial(kernel_error, heads, count, key_heads, device))
     if fault := check.fault():
         check.warn(fault)
     return not fault
 
 
-def kernel_error(sizes: tuple[int, ...], device: torch.device, dtype: torch.dtype = torch.bfloat16) -> float:
-    """Against plain torch in fp32. `sizes` are a key head's queries, the key heads, and a key's and a value's size."""
-    count, key_heads, key_size, value_size = sizes
-    draw, rows, scale = drawer(device, dtype), len(_CHECKED_SPANS), key_size**-0.5
+def kernel_error(
+    heads: Heads, count: int, key_heads: int, device: torch.device, dtype: torch.dtype = torch.bfloat16
+) -> float:
+    """The largest of any row, against plain torch in fp32. Each key head has `count` queries."""
+    draw, rows = drawer(device, dtype), len(_CHECKED_SPANS)
     starts, lengths = torch.tensor(_CHECKED_SPANS, dtype=torch.int32, device=device).T
     spans = Spans(starts + _CHECKED_COLUMNS * torch.arange(rows, dtype=torch.int32, device=device), lengths)
-    shapes = (count, key_size), (_CHECKED_COLUMNS, key_size), (_CHECKED_COLUMNS, value_size)
+    shapes = (count, heads.key_size), (_CHECKED_COLUMNS, heads.key_size), (_CHECKED_COLUMNS, heads.value_size)
     queries, keys, values = (draw(rows, tokens, key_heads, size) for tokens, size in shapes)
-    exact = _with_mask(queries.float(), keys.float(), values.float(), spans, scale).flatten(1)
-    found = _with_kernel(queries, keys, values, spans, scale).flatten(1)
+    sinks = draw(key_heads * count) if heads.sinks else None
+    scoring = Scoring(heads.key_size**-0.5, cap=CHECKED_CAP * heads.capped, sinks=sinks)
+    exact = _with_mask(scoring, queries.float(), keys.float(), values.float(), spans).flatten(1)
+    found = _with_kernel(scoring, queries, keys, values, spans).flatten(1)
     return float(((found - exact).norm(dim=1) / exact.norm(dim=1)).nan_to_num(1.0).max())
 
 

@@ -23,17 +23,22 @@ class Scoring:
     sinks: Tensor | None = None
     """For each head, a score that takes its share of the softmax and has no value."""
 
+    def weights(self, products: Tensor, hidden: Tensor) -> Tensor:
+        """In fp32, from [rows, heads, queries, keys]. The window is for the caller to put into `hidden`."""
+        scores = products.float() * self.scale
+        if self.cap:
+            scores = self.cap * torch.tanh(scores / self.cap)
+        scores = scores.masked_fill(hidden, -math.inf)
+        if self.sinks is not None:
+            scores = torch.cat([scores, self.sinks.float()[:, None, None].expand(*scores.shape[:-1], 1)], -1)
+        return scores.softmax(-1)[..., : products.shape[-1]]
+
 
 def plain_attention(scoring: Scoring, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """What the kernel computes, written out, on [rows, length, heads, size]."""
     key, value = (tensor.repeat_interleave(query.shape[2] // key.shape[2], 2) for tensor in (key, value))
-    scores = torch.einsum("bqhd,bkhd->bhqk", query, key).float() * scoring.scale
-    if scoring.cap:
-        scores = scoring.cap * torch.tanh(scores / scoring.cap)
-    scores = scores.masked_fill(unseen(query.shape[1], scoring.window, query.device), -math.inf)
-    if scoring.sinks is not None:
-        scores = torch.cat([scores, scoring.sinks.float()[:, None, None].expand(*scores.shape[:-1], 1)], -1)
-    weights = scores.softmax(-1)[..., : key.shape[1]]
+    products = torch.einsum("bqhd,bkhd->bhqk", query, key)
+    weights = scoring.weights(products, unseen(query.shape[1], scoring.window, query.device))
     return torch.einsum("bhqk,bkhd->bqhd", weights.to(value.dtype), value)
 
 

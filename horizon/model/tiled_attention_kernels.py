@@ -83,7 +83,7 @@ def store_tile(
 
 
 @triton.jit
-def _scores(
+def score_tile(
     left: tl.tensor, right: tl.tensor, scale: tl.tensor, cap: tl.tensor, CAPPED: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Also the slope of the soft cap at each."""
@@ -128,7 +128,7 @@ def _forward(
     for start in range(tl.min(earliest), tl.minimum(first + OWN, tokens), OTHER):
         at = tl.cast(start, tl.int32)
         columns = at + tl.arange(0, OTHER)[None, :]
-        scores, _ = _scores(
+        scores, _ = score_tile(
             query, load_tile(keys, at, tokens, key_head, key_heads, OTHER, KEY_SIZE), scale, cap, CAPPED
         )
         scores = tl.where((columns >= earliest[:, None]) & (columns <= rows[:, None]), scores, float("-inf"))
@@ -180,7 +180,7 @@ def _query_gradient(
         columns = at + tl.arange(0, OTHER)[None, :]
         key = load_tile(keys, at, tokens, key_head, key_heads, OTHER, KEY_SIZE)
         value = load_tile(values, at, tokens, key_head, key_heads, OTHER, VALUE_SIZE)
-        scores, slopes = _scores(query, key, scale, cap, CAPPED)
+        scores, slopes = score_tile(query, key, scale, cap, CAPPED)
         seen = (columns >= earliest[:, None]) & (columns <= rows[:, None])
         weights = tl.where(seen, tl.exp2(scores - log_sum[:, None]), 0.0)
         score_gradients = weights * (tl.dot(incoming, tl.trans(value)) - mean[:, None]) * slopes
@@ -227,7 +227,7 @@ def _key_value_gradients(
         places = head.to(tl.int64) * tokens + columns
         log_sum = tl.load(log_sums + places, columns < tokens, other=0.0)
         mean = tl.load(means + places, columns < tokens, other=0.0)
-        scores, slopes = _scores(key, query, scale, cap, CAPPED)
+        scores, slopes = score_tile(key, query, scale, cap, CAPPED)
         seen = (columns[None, :] >= rows[:, None]) & (columns[None, :] < limits[:, None])
         weights = tl.where(seen, tl.exp2(scores - log_sum[None, :]), 0.0)
         value_gradient = tl.dot(weights.to(incoming.dtype), incoming, value_gradient)

@@ -34,8 +34,14 @@ HYBRID |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 
 @pytest.mark.parametrize(
     ("model_type", "changes", "compiled"),
-    [("mistral", {}, True), ("qwen3_moe", {}, False), ("qwen3_5_moe_text", HYBRID, True)],
-    ids=["dense", "experts", "hybrid"],
+    [
+        ("mistral", {}, True),
+        ("qwen3_moe", {}, False),
+        ("qwen3_5_moe_text", HYBRID, True),
+        ("gpt_oss", {}, True),
+        ("gemma2", {}, False),
+    ],
+    ids=["dense", "experts", "hybrid", "sinks", "soft-cap"],
 )
 def test_bf16_replies_are_the_models_and_memory_goes_back(model_type, changes, compiled):
     model = lively_model(model_type, **changes).bfloat16().float()

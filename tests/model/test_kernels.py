@@ -26,8 +26,8 @@ from horizon.model.kernel_checks import attention_error
 from horizon.model.span_attention import kernel_error
 for heads in Heads(16, 16, sinks=True), Heads(24, 16, capped=True):
     print(attention_error(heads, torch.device("cpu"), torch.float32))
-for sizes in (1, 2, 128, 128), (18, 1, 24, 16):
-    print(kernel_error(sizes, torch.device("cpu"), torch.float32))
+for sizes in (Heads(128, 128), 1, 2), (Heads(24, 16, capped=True), 18, 1), (Heads(16, 16, sinks=True), 3, 2):
+    print(kernel_error(*sizes, torch.device("cpu"), torch.float32))
 """
 
 
@@ -36,7 +36,7 @@ def test_the_attention_kernels_in_tritons_interpreter():
     variables = os.environ | {"TRITON_INTERPRET": "1"}
     done = subprocess.run([sys.executable, "-c", INTERPRETED], env=variables, capture_output=True, text=True)
     errors = [float(line) for line in done.stdout.split()]
-    assert len(errors) == 4 and max(errors) < 1e-5, done.stderr
+    assert len(errors) == 5 and max(errors) < 1e-5, done.stderr
 
 
 @pytest.mark.gpu
@@ -45,6 +45,7 @@ def test_the_attention_kernels_in_tritons_interpreter():
 )
 def test_the_attention_kernels_on_the_gpu(heads):
     assert kernel_checks.attention_error(heads, torch.device("cuda")) < 0.01
+    assert span_attention.kernel_error(heads, 8, 2, torch.device("cuda")) < 0.01
 
 
 def test_other_callers_of_fla_keep_all_of_its_candidates(monkeypatch):
