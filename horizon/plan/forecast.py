@@ -84,6 +84,7 @@ def forecast(
         "disk_path": offload.disk_path,
         "gradients": plan.gradients,
         "gpu_state_bytes": planner.memory.copies_bytes[plan.kept_units],
+        "gpu_state_note": gpu_state.without_effect(planner, plan),
         "gpu_state_speed_up": None if refusal else gpu_state.speed_up(planner, plan, step),
         "tokens_per_step": ranks * step.usual_step,
         "real_lengths": may_run_flat is not None,
@@ -147,7 +148,9 @@ def describe(report: dict[str, Any]) -> str:
         + ". Training needs offload.disk_path set"
         * (not report["disk_path"])
     )
-    kept = f", where {size('gpu_state_bytes')} of weights and optimizer state stay" * bool(report["gpu_state_bytes"])
+    note = report["gpu_state_note"]
+    keeps = bool(report["gpu_state_bytes"]) and not note
+    kept = f", where {size('gpu_state_bytes')} of weights and optimizer state stay" * keeps
     lines = {
         "Parameters": f"{report['parameters']:,}",
         "Host memory": f"{size('host_bytes')} of {size('host_budget_bytes')}",
@@ -165,4 +168,5 @@ def describe(report: dict[str, Any]) -> str:
     }
     tries = [("Try", shlex.join(advice["overrides"])) for advice in report["advice"]]
     tries += [("Faster", gpu_state.advice(ratio))] if (ratio := report["gpu_state_speed_up"]) else []
+    tries += [("Note", note)] if note else []
     return "\n".join(f"{name:<13}{text}" for name, text in [*lines.items(), *tries])

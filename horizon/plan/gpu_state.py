@@ -42,18 +42,26 @@ def advice(ratio: float) -> str:
 
 
 def log_gpu_state(planner: Planner, plan: Plan, workload: Workload) -> None:
-    if plan.kept_units and planner.blueprint.args.offload.synchronous:
-        logger.info("offload.gpu_state keeps nothing, since offload.synchronous writes it all back after each step.")
+    if note := without_effect(planner, plan):
+        logger.info("%s.", note)
     elif plan.kept_units:
         size_gib = planner.memory.copies_bytes[plan.kept_units] / GIB
         logger.info("%.3g GiB of weights and optimizer state stay on the device between steps.", size_gib)
-    elif planner.gpu_state:
-        logger.info("offload.gpu_state keeps nothing, since %s.", _why_nothing(planner, plan))
     elif ratio := speed_up(planner, plan, workload):
         logger.info("%s, by keeping optimizer state in spare GPU memory.", advice(ratio))
 
 
+def without_effect(planner: Planner, plan: Plan) -> str | None:
+    """What to say if it is set, and yet nothing stays on the device."""
+    keeps = plan.kept_units and not planner.blueprint.args.offload.synchronous
+    if keeps or not planner.gpu_state:
+        return None
+    return f"offload.gpu_state keeps nothing, since {_why_nothing(planner, plan)}"
+
+
 def _why_nothing(planner: Planner, plan: Plan) -> str:
+    if plan.kept_units:
+        return "offload.synchronous writes it all back after each step"
     if plan.disk_state_bytes or plan.gradients == "device" or planner.storage.whole_bytes > planner.hardware.host_bytes:
         return "it needs room for all the state and the gradient in host memory"
     if sampled_share(planner.blueprint.args) == 1:

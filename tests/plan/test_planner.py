@@ -311,7 +311,9 @@ def test_plan_says_when_keeping_state_on_the_gpu_would_pay(tmp_path, capsys):
     assert re.search(r"Faster +offload.gpu_state: auto .* [\d.]+ times", plan_json(tmp_path, capsys, config, *small))
     assert "gpu_state" not in plan_json(tmp_path, capsys, config, *large)
     text = plan_json(tmp_path, capsys, config, *small, "offload.gpu_state=auto")
-    assert "of weights and optimizer state stay" in text and "Faster" not in text
+    assert "of weights and optimizer state stay" in text and "Faster" not in text and "keeps nothing" not in text
+    text = plan_json(tmp_path, capsys, config, *small, "offload.gpu_state=1MiB")
+    assert re.search("Note +offload.gpu_state keeps nothing, since no layer fits", text) and "state stay" not in text
     with pytest.raises(SystemExit):
         cli.main(["plan", str(tmp_path / "recipe.yaml"), *small, "offload.gpu_state=auto", "num_processes=2"])
     assert "offload.gpu_state is for one rank" in capsys.readouterr().err
