@@ -13,8 +13,9 @@ from transformers import Cache, DynamicCache
 from horizon.generate.cache import RowCache, column_tensors
 from horizon.generate.cuda_graph import RecordedStep, record
 from horizon.generate.sampling import Sampling, draw
+from horizon.model.attention import own_attention
 from horizon.model.scans import is_delta_net
-from horizon.model.span_attention import own_attention, step_attention, using_attention
+from horizon.model.span_attention import step_attention, using_attention
 from horizon.model.units import Site
 from horizon.stream.inference import CallSite, Inference
 

@@ -64,10 +64,15 @@ def enable_flat_batches(model: PreTrainedModel) -> None:
         config._attn_implementation = f"horizon_{config._attn_implementation}"
 
 
+def own_attention(model: PreTrainedModel) -> str:
+    """The name of the model's attention, whether or not it has been made to take flat batches."""
+    return model.config.get_text_config()._attn_implementation.removeprefix("horizon_")
+
+
 def has_known_attention(model: PreTrainedModel) -> bool:
-    """Whether it is SDPA, or is the model's own only for the sake of a soft cap or sinks."""
-    uses_sdpa = model.config.get_text_config()._attn_implementation.endswith("sdpa")
-    return uses_sdpa or any(heads.capped or heads.sinks for heads in all_heads(model))
+    """Whether it is SDPA, or is eager only for the sake of a soft cap or sinks."""
+    name = own_attention(model)
+    return name == "sdpa" or (name == "eager" and any(heads.capped or heads.sinks for heads in all_heads(model)))
 
 
 def suits_kernels(model: PreTrainedModel) -> bool:

@@ -37,9 +37,11 @@ def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype, *, trust_remote
         )
     options = {"dtype": dtype, "trust_remote_code": trust_remote_code}
     has_sdpa = getattr(auto_class(config)._model_mapping.get(type(config), None), "_supports_sdpa", False)  # type: ignore[attr-defined]
-    if has_sdpa and "flash" in (config._attn_implementation or ""):
+    attention = config._attn_implementation or "sdpa"
+    if has_sdpa and "flash" in attention:
         options["attn_implementation"] = "sdpa"  # The same mathematics, in a form that can take flat batches.
-    if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+    is_builtin = attention in ("sdpa", "eager", "flex_attention") or "flash" in attention
+    if is_builtin and getattr(config.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # SDPA leaves the soft cap out.
     try:
         with init_empty_weights(include_buffers=False):

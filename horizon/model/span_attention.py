@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.masking_utils import sdpa_mask
 
-from horizon.model.attention import Heads, has_known_attention, kernels_run
+from horizon.model.attention import Heads, has_known_attention, kernels_run, own_attention
 from horizon.model.kernel_checks import CHECKED_CAP, Check, drawer
 from horizon.model.tiled_attention import MAX_HEAD_SIZE, Scoring
 
@@ -29,11 +29,6 @@ class Spans(NamedTuple):
     starts: Tensor
     """Counted through all rows laid end to end."""
     lengths: Tensor
-
-
-def own_attention(model: PreTrainedModel) -> str:
-    """The name of the model's attention, whether or not it has been made to take flat batches."""
-    return model.config.get_text_config()._attn_implementation.removeprefix("horizon_")
 
 
 def uses_attention_interface(model: PreTrainedModel) -> bool:
@@ -78,8 +73,11 @@ def _attention(
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
+    if position_bias is not None:
+        raise ValueError("its attention adds a position bias to the scores")
     # The heads that share a key head are treated as that many queries of one head, so each key is read once.
     queries = query[:, :, 0].unflatten(1, (key.shape[1], -1)).transpose(1, 2).contiguous()
     scoring = scaling or query.shape[-1] ** -0.5, float(softcap or 0), s_aux

@@ -6,8 +6,9 @@ Rows and weights compete for the same memory. More rows share each upload, and m
 import heapq
 from dataclasses import dataclass
 
+from horizon.model.attention import own_attention
 from horizon.model.blueprint import Blueprint
-from horizon.model.span_attention import own_attention, step_attention
+from horizon.model.span_attention import step_attention
 from horizon.plan.hardware import Hardware
 from horizon.plan.memory import USABLE_SHARE
 from horizon.store import Unit

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from horizon.config.versions import installed
-from horizon.model.attention import all_heads, kernels_run, suits_kernels
+from horizon.model.attention import all_heads, kernels_run, own_attention, suits_kernels
 from horizon.model.blueprint import Blueprint
 from horizon.model.kernel_checks import ATTENTION
 from horizon.store.machine import usable_cores
@@ -21,7 +21,7 @@ def precision(blueprint: Blueprint) -> str:
 def log_start_line(blueprint: Blueprint, *, compiled: bool, flat: bool) -> None:
     device, model = blueprint.device, blueprint.skeleton
     where = f"the {torch.cuda.get_device_name(device)} ({device})" if blueprint.on_gpu else "the CPU"
-    attention = model.config.get_text_config()._attn_implementation.removeprefix("horizon_")
+    attention = own_attention(model)
     if flat and kernels_run(device, model.dtype) and suits_kernels(model):
         attention = "variable-length flash"
         if any(heads.needs_tiles for heads in all_heads(model)):

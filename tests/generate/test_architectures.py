@@ -1,7 +1,11 @@
 """Greedy replies against plain transformers, for every tested model type."""
 
+import inspect
+
 import pytest
 import torch
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import eager_mask
 
 from horizon.verify.gate import TESTED_MODEL_TYPES
 from tests.generate.models import assert_greedy, lively_model, planned, random_prompts, trainer_of
@@ -38,3 +42,14 @@ def test_a_window_that_only_the_config_has_is_ignored_as_in_training():
     model, prompts = lively_model("llama", sliding_window=5), random_prompts([13, 7])
     with trainer_of(model) as trainer:
         assert_greedy(model, prompts, trainer.generate(prompts, max_new_tokens=3, temperature=0))
+
+
+@pytest.mark.parametrize(("model_type", "name"), [("gpt_oss", "sharp"), ("gemma2", "sharp"), ("llama", "sharp_sdpa")])
+def test_a_users_own_attention_is_kept_for_every_token(model_type, name):
+    model, prompts = lively_model(model_type), random_prompts([13, 7])
+    eager = inspect.getmodule(model).eager_attention_forward
+    AttentionInterface.register(name, lambda layer, query, *rest, **named: eager(layer, 2 * query, *rest, **named))
+    AttentionMaskInterface.register(name, eager_mask)
+    model.config._attn_implementation = name
+    with trainer_of(model) as trainer:
+        assert_greedy(model, prompts, trainer.generate(prompts, max_new_tokens=5, temperature=0))

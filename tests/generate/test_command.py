@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from horizon import TrainingArguments, UsageError
 from horizon.checkpoint.source import Source
@@ -17,6 +17,7 @@ from horizon.generate.frozen import FrozenModel, frozen_blueprint
 from horizon.generate.gate import check_model
 from horizon.model.blueprint import Blueprint
 from horizon.train.console import printable
+from horizon.verify.shrinking import shrink
 from tests.data.samples import tokenizer, user, warnings, write_jsonl
 from tests.generate.models import lively_model, plain_log_probabilities, random_prompts
 from tests.large.peft_models import peft_adapter
@@ -171,6 +172,12 @@ def test_the_host_holds_bf16_weights_and_nothing_else(saved):
     for prompt, reply in zip(prompts, replies, strict=True):
         expected = plain_log_probabilities(plain, prompt, reply.ids)[range(5), reply.ids]
         assert reply.log_probabilities == pytest.approx(expected.tolist(), abs=0.1)
+
+
+@pytest.mark.skipif("inkling_text" not in CONFIG_MAPPING, reason="needs a later transformers")
+def test_a_position_bias_is_refused_however_small():
+    with pytest.raises(UsageError, match=r"cannot generate from 'inkling_text' .*position bias"):
+        check_model(Blueprint(shrink(AutoConfig.for_model("inkling_text")), TrainingArguments(use_cpu=True)))
 
 
 def test_an_untested_model_is_checked_or_refused_by_name(monkeypatch):

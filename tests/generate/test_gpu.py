@@ -5,6 +5,7 @@ import torch
 
 from horizon.generate.cuda_graph import RecordedStep, record
 from horizon.model import span_attention
+from horizon.model.kernel_checks import Check
 from tests.generate.models import (
     assert_greedy,
     lively_model,
@@ -43,7 +44,9 @@ HYBRID |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
     ],
     ids=["dense", "experts", "hybrid", "sinks", "soft-cap"],
 )
-def test_bf16_replies_are_the_models_and_memory_goes_back(model_type, changes, compiled):
+def test_bf16_replies_are_the_models_and_memory_goes_back(model_type, changes, compiled, monkeypatch):
+    span_attention._kernel_passes.cache_clear()
+    monkeypatch.setattr(Check, "warn", lambda check, fault: pytest.fail(f"{check.kind}: {fault}"))
     model = lively_model(model_type, **changes).bfloat16().float()
     with trainer_of(model, "cuda", bf16=True, torch_compile=compiled) as trainer:
         trainer.generate(PROMPTS, max_new_tokens=9)  # cuBLAS keeps a workspace for each stream.
