@@ -182,12 +182,15 @@ def generate_streamed() -> Table:
 
 
 def grpo_step() -> Table:
-    yield ["System", "Model", "Replies", "Prompts", "Seconds a step", "Of those, sampling", *_MEMORY[:2]]
-    for row in results("grpo_step"):
+    yield ["System", "Model", "Replies", "Prompts", "Seconds a step", "Horizon against it", *_MEMORY[:2]]
+    measured, keys = results("grpo_step"), ("model", "replies", "prompt_tokens", "equal_prompts", "new_tokens", "run")
+    for row in measured:
         system = _system(row) + (f" in {row['gpu_memory'].replace('GiB', ' GiB')}" if row["gpu_memory"] else "")
-        sampling = f"{row['log']['sampling_seconds'][-1]:.1f}" if "sampling_seconds" in row["log"] else ""
+        beside = {other["system"]: other for other in measured if all(other[key] == row[key] for key in keys)}
+        compared = row["system"] != "horizon" and "horizon" in beside
+        ratio = f"{row['step_seconds'] / beside['horizon']['step_seconds']:.2f}" if compared else ""
         case = _model(row), str(row["replies"]), _prompts(row)
-        yield [system, *case, f"{row['step_seconds']:.1f}", sampling, *_peaks(row)]
+        yield [system, *case, f"{row['step_seconds']:.1f}", ratio, *_peaks(row)]
 
 
 def distill_step() -> Table:

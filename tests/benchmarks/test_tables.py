@@ -60,6 +60,18 @@ def test_the_lora_table_gives_horizons_speed_against_trls(monkeypatch):
     assert [line[:3] for line in tables.lora()][1:] == [["Horizon", "90", "1.00"], ["TRL", "40", "2.25"]]
 
 
+def test_a_grpo_step_is_compared_only_with_the_same_case_on_the_same_host(monkeypatch):
+    case = {"replies": 256, "prompt_tokens": 230, "equal_prompts": True, "new_tokens": 512, "gpu_memory": None}
+    rows = [
+        measured("horizon", 0, **case, step_seconds=20),
+        measured("trl", 0, **case, step_seconds=50),
+        measured("trl", 0, **case, step_seconds=50, run="b"),
+        measured("trl", 0, **case | {"equal_prompts": False}, step_seconds=50),
+    ]
+    monkeypatch.setattr(tables, "results", lambda name: rows)
+    assert [line[5] for line in tables.grpo_step()][1:] == ["", "2.50", "", ""]
+
+
 def test_the_readme_repeats_the_measured_headlines():
     rates, equal = (
         {name: row["tokens_per_second"] for name, row in tables.side_by_side(*workload).items()}
