@@ -118,12 +118,17 @@ def measure(system: str, options: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def record(row: dict[str, Any], path: Path) -> None:
-    """Write the row, and print it against Horizon's for the same case on the same machine, if there is one."""
-    rows = merge(row, path, _CASE)
+def against_horizon(row: dict[str, Any], rows: list[dict[str, Any]]) -> float | None:
+    """A peer's step time over Horizon's for the same case on the same machine, if `rows` has one."""
     alike = [other for other in rows if all(other[key] == row[key] for key in (*_CASE[1:], "run"))]
     ours = [other["step_seconds"] for other in alike if other["system"] == "horizon" != row["system"]]
-    ratio = f", {row['step_seconds'] / ours[0]:.2f} times Horizon's" if ours else ""
+    return row["step_seconds"] / ours[0] if ours else None
+
+
+def record(row: dict[str, Any], path: Path) -> None:
+    """Write the row, and print it against Horizon's."""
+    times = against_horizon(row, merge(row, path, _CASE))
+    ratio = f", {times:.2f} times Horizon's" if times else ""
     memory = f"GPU {row['gpu_peak_gib']:.1f} GiB, host {row['host_peak_gib']:.1f} GiB"
     print(f"{row['system']}: {row['step_seconds']:.2f} s a step{ratio}; {memory}", flush=True)
 

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from benchmarks.grpo_step import against_horizon
 from benchmarks.job import HORIZON, MIXED_STEP_TOKENS, PEERS
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -183,12 +184,10 @@ def generate_streamed() -> Table:
 
 def grpo_step() -> Table:
     yield ["System", "Model", "Replies", "Prompts", "Seconds a step", "Horizon against it", *_MEMORY[:2]]
-    measured, keys = results("grpo_step"), ("model", "replies", "prompt_tokens", "equal_prompts", "new_tokens", "run")
+    measured = results("grpo_step")
     for row in measured:
         system = _system(row) + (f" in {row['gpu_memory'].replace('GiB', ' GiB')}" if row["gpu_memory"] else "")
-        beside = {other["system"]: other for other in measured if all(other[key] == row[key] for key in keys)}
-        compared = row["system"] != "horizon" and "horizon" in beside
-        ratio = f"{row['step_seconds'] / beside['horizon']['step_seconds']:.2f}" if compared else ""
+        ratio = f"{times:.2f}" if (times := against_horizon(row, measured)) else ""
         case = _model(row), str(row["replies"]), _prompts(row)
         yield [system, *case, f"{row['step_seconds']:.1f}", ratio, *_peaks(row)]
 

@@ -61,7 +61,8 @@ def test_the_lora_table_gives_horizons_speed_against_trls(monkeypatch):
 
 
 def test_a_grpo_step_is_compared_only_with_the_same_case_on_the_same_host(monkeypatch):
-    case = {"replies": 256, "prompt_tokens": 230, "equal_prompts": True, "new_tokens": 512, "gpu_memory": None}
+    case = {"replies": 256, "prompt_tokens": 230, "equal_prompts": True, "new_tokens": 512}
+    case |= {"gpu_memory": None, "beta": 0.0}
     rows = [
         measured("horizon", 0, **case, step_seconds=20),
         measured("trl", 0, **case, step_seconds=50),
